@@ -1,0 +1,87 @@
+"""Inference on physics models of climate and weather."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `mizzle --help` does not wait for torch.
+_HOMES = {
+    "dynamics.base": ("Dynamics", "Parameter"),
+    "dynamics.grid": ("Grid",),
+    "dynamics.simulation": ("simulate",),
+    "errors": ("ConvergenceWarning", "DataError", "MizzleError", "ModelError", "SettingsError"),
+    "inference.fitting": ("infer",),
+    "inference.hmc": ("HMC",),
+    "inference.smc": ("SMC",),
+    "inference.svi": ("SVI",),
+    "inference.tables": ("summary",),
+    "io.observations": ("open_observations",),
+    "io.storage": ("load", "save"),
+    "program.handlers": ("condition", "with_priors"),
+    "program.prediction": ("predict",),
+    "program.primitives": ("data", "deterministic", "factor", "param", "sample"),
+    "program.tracing": ("trace",),
+}
+_SUBPACKAGES = ("dist", "models", "plots")
+
+__all__ = [
+    "HMC",
+    "SMC",
+    "SVI",
+    "ConvergenceWarning",
+    "DataError",
+    "Dynamics",
+    "Grid",
+    "MizzleError",
+    "ModelError",
+    "Parameter",
+    "SettingsError",
+    "condition",
+    "data",
+    "deterministic",
+    "dist",
+    "factor",
+    "infer",
+    "load",
+    "open_observations",
+    "param",
+    "predict",
+    "sample",
+    "save",
+    "simulate",
+    "summary",
+    "trace",
+    "with_priors",
+]
+
+if TYPE_CHECKING:
+    from mizzle import dist
+    from mizzle.dynamics.base import Dynamics, Parameter
+    from mizzle.dynamics.grid import Grid
+    from mizzle.dynamics.simulation import simulate
+    from mizzle.errors import ConvergenceWarning, DataError, MizzleError, ModelError, SettingsError
+    from mizzle.inference.fitting import infer
+    from mizzle.inference.hmc import HMC
+    from mizzle.inference.smc import SMC
+    from mizzle.inference.svi import SVI
+    from mizzle.inference.tables import summary
+    from mizzle.io.observations import open_observations
+    from mizzle.io.storage import load, save
+    from mizzle.program.handlers import condition, with_priors
+    from mizzle.program.prediction import predict
+    from mizzle.program.primitives import data, deterministic, factor, param, sample
+    from mizzle.program.tracing import trace
+else:
+
+    def __getattr__(name):
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"mizzle.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"mizzle.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'mizzle' has no attribute {name!r}")
+
+    def __dir__():
+        return [*__all__, *_SUBPACKAGES[1:]]

@@ -1,0 +1,232 @@
+"""Continuous distributions of one variable, with torch's names and arguments."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+from torch.distributions.constraints import Constraint
+
+from mizzle.dist.base import Distribution, Noise
+from mizzle.execution.tensors import Value
+
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Normal(Distribution):
+    _checks_itself = True
+
+    def __init__(self, loc: Value, scale: Value) -> None:
+        super().__init__(loc=loc, scale=scale)
+
+    def _draw(self, noise: Noise) -> Tensor:
+        return torch.addcmul(self.loc, self.scale, noise.normal())
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        standard = (value - self.loc) / self.scale
+        return torch.addcmul(-HALF_LOG_2PI - self.scale.log(), standard, standard, value=-0.5)
+
+
+class LogNormal(Distribution):
+    _checks_itself = True
+
+    def __init__(self, loc: Value, scale: Value) -> None:
+        super().__init__(loc=loc, scale=scale)
+
+    def _draw(self, noise: Noise) -> Tensor:
+        return Normal(self.loc, self.scale)._draw(noise).exp()
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        logarithm = value.log()
+        return Normal(self.loc, self.scale)._log_prob(logarithm) - logarithm
+
+
+class HalfNormal(Distribution):
+    _checks_itself = True
+
+    def __init__(self, scale: Value) -> None:
+        super().__init__(scale=scale)
+
+    def _draw(self, noise: Noise) -> Tensor:
+        return noise.normal().abs().mul(self.scale)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        standard = value / self.scale
+        peak = math.log(2) - HALF_LOG_2PI - self.scale.log()
+        return torch.addcmul(peak, standard, standard, value=-0.5)
+
+
+class Cauchy(Distribution):
+    _checks_itself = True
+
+    def __init__(self, loc: Value, scale: Value) -> None:
+        super().__init__(loc=loc, scale=scale)
+
+
+class HalfCauchy(Distribution):
+    _checks_itself = True
+
+    def __init__(self, scale: Value) -> None:
+        super().__init__(scale=scale)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        peak: Tensor = math.log(2 / math.pi) - self.scale.log()
+        return peak - torch.log1p((value / self.scale).square())
+
+
+class StudentT(Distribution):
+    def __init__(self, df: Value, loc: Value = 0.0, scale: Value = 1.0) -> None:
+        super().__init__(df=df, loc=loc, scale=scale)
+
+    def _draw(self, noise: Noise) -> Tensor:
+        standard = noise.normal() * torch.rsqrt(2 * noise.gamma(self.df / 2) / self.df)
+        return torch.addcmul(self.loc, self.scale, standard)
+
+
+class Laplace(Distribution):
+    def __init__(self, loc: Value, scale: Value) -> None:
+        super().__init__(loc=loc, scale=scale)
+
+
+class Gumbel(Distribution):
+    def __init__(self, loc: Value, scale: Value) -> None:
+        super().__init__(loc=loc, scale=scale)
+
+    def _draw(self, noise: Noise) -> Tensor:
+        return torch.addcmul(self.loc, self.scale, -noise.exponential().log())
+
+
+class Uniform(Distribution):
+    moving_support = True
+
+    def __init__(self, low: Value, high: Value) -> None:
+        super().__init__(low=low, high=high)
+
+    @property
+    def arg_constraints(self) -> Mapping[str, Constraint]:
+        return {}
+
+    def parameter_checks(self) -> Iterator[tuple[str, Tensor]]:
+        yield "high", self.high > self.low
+
+    @property
+    def support(self) -> Constraint:
+        return constraints.interval(self.low, self.high)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        return torch.zeros_like(value) - torch.log(self.high - self.low)
+
+
+class Exponential(Distribution):
+    _checks_itself = True
+
+    def __init__(self, rate: Value) -> None:
+        super().__init__(rate=rate)
+
+
+class Gamma(Distribution):
+    def __init__(self, concentration: Value, rate: Value) -> None:
+        super().__init__(concentration=concentration, rate=rate)
+
+    def _draw(self, noise: Noise) -> Tensor:
+        return noise.gamma(self.concentration).div(self.rate)
+
+
+class Chi2(Distribution):
+    def __init__(self, df: Value) -> None:
+        super().__init__(df=df)
+
+    def _draw(self, noise: Noise) -> Tensor:
+        return 2 * noise.gamma(self.df / 2)
+
+
+class InverseGamma(Distribution):
+    def __init__(self, concentration: Value, rate: Value) -> None:
+        super().__init__(concentration=concentration, rate=rate)
+
+    def _draw(self, noise: Noise) -> Tensor:
+        return torch.div(self.rate, noise.gamma(self.concentration))
+
+
+class Beta(Distribution):
+    def __init__(self, concentration1: Value, concentration0: Value) -> None:
+        super().__init__(concentration1=concentration1, concentration0=concentration0)
+
+    def _draw(self, noise: Noise) -> Tensor:
+        successes = noise.gamma(self.concentration1)
+        return successes / (successes + noise.gamma(self.concentration0))
+
+
+class Kumaraswamy(Distribution):
+    def __init__(self, concentration1: Value, concentration0: Value) -> None:
+        super().__init__(concentration1=concentration1, concentration0=concentration0)
+
+    def _draw(self, noise: Noise) -> Tensor:
+        power = -torch.expm1(-noise.exponential() / self.concentration0)
+        return power.pow(1 / self.concentration1)
+
+
+class FisherSnedecor(Distribution):
+    def __init__(self, df1: Value, df2: Value) -> None:
+        super().__init__(df1=df1, df2=df2)
+
+    def _draw(self, noise: Noise) -> Tensor:
+        ratio = noise.gamma(self.df1 / 2) / noise.gamma(self.df2 / 2)
+        return ratio.mul(self.df2 / self.df1)
+
+
+class Weibull(Distribution):
+    def __init__(self, scale: Value, concentration: Value) -> None:
+        super().__init__(scale=scale, concentration=concentration)
+
+    def _draw(self, noise: Noise) -> Tensor:
+        return noise.exponential().pow(1 / self.concentration).mul(self.scale)
+
+
+class Pareto(Distribution):
+    moving_support = True
+
+    def __init__(self, scale: Value, alpha: Value) -> None:
+        super().__init__(scale=scale, alpha=alpha)
+
+
+class GeneralizedPareto(Distribution):
+    moving_support = True
+
+    def __init__(self, loc: Value, scale: Value, concentration: Value) -> None:
+        super().__init__(loc=loc, scale=scale, concentration=concentration)
+
+
+class VonMises(Distribution):
+    """An angle in radians. Draws lie in [-pi, pi]; any angle can be observed."""
+
+    def __init__(self, loc: Value, concentration: Value) -> None:
+        super().__init__(loc=loc, concentration=concentration)
+
+    @property
+    def support(self) -> Constraint:
+        return constraints.interval(-math.pi, math.pi)
+
+    def score(self, value: Tensor, *, in_support: bool = False) -> Tensor:
+        return super().score(value, in_support=True)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        log_normaliser = torch.log(2 * math.pi * torch.special.i0e(self.concentration))
+        return (torch.cos(value - self.loc) - 1).mul(self.concentration) - log_normaliser
+
+    def _draw(self, noise: Noise) -> Tensor:
+        # Best and Fisher's rejection sampler accepts at least 65% of the time, so a fixed number
+        # of tries, which batches where a loop would not, fails less than once in 1e14.
+        tries = Noise((32, *noise.shape), noise.generator)
+        kappa = self.concentration
+        tau = 1 + torch.sqrt(1 + 4 * kappa**2)
+        rho = 2 * kappa / (tau + torch.sqrt(2 * tau))
+        radius = (1 + rho**2) / (2 * rho)
+        angle = math.pi * (2 * tries.uniform() - 1)
+        cosine = (1 + radius * angle.cos()) / (radius + angle.cos())
+        excess = kappa * (radius - cosine)
+        accepted = torch.log(excess / tries.uniform()) + 1 >= excess
+        first = accepted.to(torch.uint8).argmax(0, keepdim=True)
+        offset = (angle.sign() * cosine.clamp(-1, 1).acos()).gather(0, first)[0]
+        return torch.remainder(offset + self.loc + math.pi, 2 * math.pi) - math.pi

@@ -1,0 +1,1 @@
+"""Time-stepping models and their grids."""

@@ -1,0 +1,1 @@
+"""Batching, random streams, the loop and its progress."""

@@ -1,0 +1,196 @@
+"""Running a function of one draw on many draws, in blocks under a memory budget."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from mizzle.execution.guard import Guard, LeftTorch, users_line
+from mizzle.execution.tensors import Placement
+
+Rows: TypeAlias = Mapping[str, Tensor]
+OneDraw: TypeAlias = Callable[[Rows], Rows]
+Mode: TypeAlias = Literal["plain", "guarded", "lenient", "buffered", "single"]
+
+DEFAULT_MEMORY = 512 * 2**20
+# On a CPU, arrays past this size leave the cache and are paged in afresh for every operation.
+_CPU_ARRAY_BYTES = 2 * 2**20
+# Without a gradient, few intermediate arrays are alive at once.
+_LIVE_ARRAYS = 32
+_BLOW_UPS = (ArithmeticError, torch.linalg.LinAlgError)
+
+
+def is_blow_up(error: Exception) -> bool:
+    """Whether `error` comes from the numbers of one draw, not from a mistake in the model."""
+    domain_error = type(error) is ValueError and str(error).startswith(
+        ("math domain", "expected a")
+    )
+    return domain_error or isinstance(error, _BLOW_UPS)
+
+
+@dataclass(frozen=True)
+class Executor:
+    """How one model is run on many draws. `plan` finds the fastest mode that works.
+
+    "plain" is bare `vmap` and "single" a Python loop. Between them a `Guard` does ever more:
+    it mends dtypes ("guarded"), takes NumPy arrays ("lenient") and allows `out[i] = x` ("buffered").
+    """
+
+    placement: Placement
+    mode: Mode = "single"
+    block: int = 256
+    gradient_block: int = 8
+    # Why the model cannot be batched, with the line and the fix.
+    obstacle: str | None = None
+
+    @classmethod
+    def plan(
+        cls, function: OneDraw, example: Rows, placement: Placement, memory: int
+    ) -> "Executor":
+        """Try `function` on two rows of `example`. It must already work for one draw."""
+        executor = cls(placement)
+        zero = torch.zeros(2, **placement.options)
+        modes: tuple[Mode, ...] = ("guarded", "lenient", "buffered")
+        for mode in modes:
+            guard = _guard(mode, placement)
+            try:
+                with torch.no_grad():
+                    _vectorised(function, example, zero, guard)
+            except Exception as error:
+                if not is_blow_up(error):
+                    executor = replace(executor, obstacle=_describe_obstacle(error))
+                    continue
+            live = min(guard.total_bytes, _LIVE_ARRAYS * guard.largest_bytes)
+            fits_cache = math.inf
+            if placement.device.type == "cpu":
+                fits_cache = _CPU_ARRAY_BYTES // max(guard.largest_bytes, 1)
+            # The backward pass needs about as much again as the forward pass keeps.
+            block, gradient_block = (
+                int(max(1, min(fits_cache, memory // max(size, 1))))
+                for size in (live, 2 * guard.total_bytes)
+            )
+            idle = mode == "guarded" and not guard.changed_something
+            return cls(placement, "plain" if idle else mode, block, gradient_block)
+        return executor
+
+    def once(self, function: OneDraw, row: Rows) -> Rows:
+        with Guard(self.placement, lenient=True):
+            outputs = function(row)
+        return {name: value.as_subclass(Tensor) for name, value in outputs.items()}
+
+    def rows(self, function: OneDraw, inputs: Rows, count: int) -> Rows:
+        """`function` on each of `count` rows at once. A row that blows up gives NaN.
+
+        The result is empty if every row blew up.
+        """
+        if self.mode != "single":
+            zero = torch.zeros(count, **self.placement.options)
+            guard = None if self.mode == "plain" else _guard(self.mode, self.placement)
+            try:
+                return _vectorised(function, inputs, zero, guard)
+            except torch.linalg.LinAlgError:
+                pass  # One bad matrix fails its whole batch; find it by going row by row.
+        results: list[Rows] = []
+        for index in range(count):
+            try:
+                results.append(self.once(function, {k: v[index] for k, v in inputs.items()}))
+            except Exception as error:
+                if not is_blow_up(error):
+                    raise
+                results.append({})
+        return _join([{k: v[None] for k, v in row.items()} for row in results], [1] * count)
+
+    def map(self, function: OneDraw, inputs: Rows, count: int) -> Rows:
+        """`function` on any number of rows, without gradients."""
+        with torch.no_grad():
+            return _in_blocks(partial(self.rows, function), inputs, count, self.block)
+
+    def gradients(self, function: OneDraw, inputs: Rows, count: int) -> tuple[Tensor, Rows]:
+        """For each row, the output "objective" and its gradient with respect to each input.
+
+        Rows never mix, so one that fails has a value of minus infinity and spoils no other.
+        """
+
+        def differentiate(rows: Rows, count: int) -> Rows:
+            leaves = {name: value.detach().requires_grad_() for name, value in rows.items()}
+            objective = self.rows(function, leaves, count).get("objective")
+            if objective is None:
+                objective = torch.full((count,), math.nan, **self.placement.options)
+            if not objective.requires_grad:
+                return {"/": objective, **{k: torch.zeros_like(v) for k, v in rows.items()}}
+            slopes = torch.autograd.grad(
+                objective.sum(), [*leaves.values()], materialize_grads=True
+            )
+            return {"/": objective.detach(), **dict(zip(leaves, slopes, strict=True))}
+
+        with torch.enable_grad():
+            results = dict(_in_blocks(differentiate, inputs, count, self.gradient_block))
+        return finite_or_rejected(results.pop("/")), results
+
+
+def finite_or_rejected(log_density: Tensor) -> Tensor:
+    return log_density.nan_to_num(-math.inf, -math.inf, -math.inf)
+
+
+def _in_blocks(function: Callable[[Rows, int], Rows], inputs: Rows, count: int, limit: int) -> Rows:
+    if count <= limit:
+        return function(inputs, count)
+    size = math.ceil(count / math.ceil(count / limit))
+    starts = range(0, count, size)
+    counts = [min(size, count - start) for start in starts]
+    parts = [
+        function({name: value[start : start + n] for name, value in inputs.items()}, n)
+        for start, n in zip(starts, counts, strict=True)
+    ]
+    return _join(parts, counts)
+
+
+def _guard(mode: Mode, placement: Placement) -> Guard:
+    return Guard(placement, lenient=mode != "guarded", buffered=mode == "buffered")
+
+
+def _vectorised(function: OneDraw, inputs: Rows, zero: Tensor, guard: Guard | None) -> Rows:
+    names: list[str] = []
+
+    # Tuples in and out: vmap takes far longer to take dictionaries apart.
+    def one_draw(zero: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
+        row = dict(zip(inputs, values, strict=True))
+        if guard is None:
+            outputs = function(row)
+        else:
+            guard.zero = zero
+            with guard:
+                outputs = function(row)
+        names.extend(outputs)
+        return (zero, *outputs.values())
+
+    _, *outputs = torch.vmap(one_draw, randomness="different")(zero, *inputs.values())
+    return dict(zip(names, outputs, strict=True))
+
+
+def _join(parts: list[Rows], counts: list[int]) -> Rows:
+    if len(parts) == 1:
+        return parts[0]
+    template = next((part for part in parts if part), {})
+
+    def piece(part: Rows, name: str, count: int) -> Tensor:
+        if part:
+            return part[name]
+        like = template[name]
+        return like.new_full((count, *like.shape[1:]), math.nan if like.is_floating_point() else 0)
+
+    return {
+        name: torch.cat([piece(part, name, n) for part, n in zip(parts, counts, strict=True)])
+        for name in template
+    }
+
+
+def _describe_obstacle(error: Exception) -> str:
+    if isinstance(error, LeftTorch):
+        return str(error)
+    reason = str(error).split(". ")[0].removeprefix("vmap: ")
+    return f"{users_line(error)} is not supported by torch.vmap ({reason})."

@@ -1,0 +1,29 @@
+"""The one loop that advances every algorithm."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from mizzle.execution.progress import Progress, Status
+from mizzle.execution.random import Key
+
+
+class State(Protocol):
+    @property
+    def done(self) -> bool: ...
+
+    @property
+    def status(self) -> Status: ...
+
+
+S = TypeVar("S", bound=State)
+
+
+def drive(step: Callable[[S, Key], S], state: S, key: Key, progress: Progress) -> S:
+    """Apply the pure function `step` until the state is done. Each step has its own key."""
+    with progress.meter() as show:
+        count = 0
+        while not state.done:
+            state = step(state, key.child(count))
+            count += 1
+            show(state.status)
+    return state

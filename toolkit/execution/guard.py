@@ -1,0 +1,216 @@
+"""Making ordinary Python and NumPy habits safe inside a model.
+
+While a `Guard` is active it sees each torch call. It gives new tensors the run's dtype and device,
+and stops a draw from leaving torch where that would lose its gradient. It costs a few
+microseconds a call, so the executor drops it for models in which it had nothing to change.
+"""
+
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from mizzle.errors import ModelError
+from mizzle.execution import linalg
+from mizzle.execution.tensors import Placement, as_tensor, holds_tensor, is_batched
+
+_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
+_BUFFERS = {torch.zeros, torch.ones, torch.empty, torch.full, torch.eye, torch.tensor}
+_FACTORIES = _FROM_DATA | _BUFFERS | {torch.arange, torch.linspace, torch.logspace}
+_BUFFERS |= {torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like, Tensor.clone}
+_CASTS = {Tensor.to, Tensor.float, Tensor.half, Tensor.type, Tensor.type_as}
+_NEVER_RAISING: dict[Any, Callable[..., Tensor]] = {
+    torch.linalg.cholesky: linalg.cholesky,
+    torch.linalg.solve: lambda *args, **kwargs: torch.linalg.solve_ex(*args, **kwargs).result,
+    torch.linalg.inv: lambda matrix: torch.linalg.inv_ex(matrix).inverse,
+}
+
+_TO_NUMBER = (
+    "turns a drawn value into a Python number. Keep it a tensor: write torch.exp(x) for "
+    "math.exp(x), and leave out float() and .item()"
+)
+_TO_NUMPY = (
+    "hands a drawn value to NumPy, SciPy or xarray. Use the torch function instead, and bring "
+    "arrays in with mz.data(array)"
+)
+_LOSES_GRADIENT = {
+    Tensor.__float__: _TO_NUMBER,
+    Tensor.item: _TO_NUMBER,
+    Tensor.tolist: _TO_NUMBER,
+    Tensor.numpy: _TO_NUMPY,
+    Tensor.__array__: _TO_NUMPY,
+}
+_BRANCHES = "branches on a drawn value. torch.where(condition, a, b) does the same in a batch"
+_NEEDS_ONE_DRAW = {Tensor.__bool__: _BRANCHES, Tensor.__int__: _TO_NUMBER, **_LOSES_GRADIENT}
+
+
+class LeftTorch(ModelError):
+    """A drawn value was used in a way that cannot be batched or differentiated."""
+
+
+class Guard(TorchFunctionMode):
+    """With `lenient`, draws mix with NumPy arrays. With `buffered`, they fit into new tensors."""
+
+    def __init__(self, placement: Placement, *, lenient: bool, buffered: bool = False) -> None:
+        super().__init__()
+        self.placement, self.lenient, self.buffered = placement, lenient, buffered
+        # A zero for each draw of the batch. Adding it gives a new tensor room for them all.
+        self.zero: Tensor | None = None
+        self.changed_something = False
+        self.total_bytes = self.largest_bytes = 0
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            result = func(*args)
+        elif func in _NEEDS_ONE_DRAW:
+            _check_exit(func, args[0])
+            return func(*args, **(kwargs or {}))
+        elif func in _FACTORIES:
+            result = self._create(func, args, kwargs or {})
+        else:
+            result = self._call(func, name, args, kwargs or {})
+        if self.buffered and self.zero is not None and func in _BUFFERS:
+            result = result + self.zero.to(result.dtype)
+        for output in result if isinstance(result, tuple) else (result,):
+            if isinstance(output, Tensor) and not any(output is arg for arg in args):
+                self._note(output)
+        return result
+
+    def _create(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        if func in _FROM_DATA and args and holds_tensor(args[0]):
+            self.changed_something = True
+            value = args[0]
+            return self._place(value).clone() if isinstance(value, Tensor) else self._stack(value)
+        if func is torch.full and len(args) > 1 and isinstance(args[1], Tensor):
+            self.changed_something = True
+            return self._place(args[1]).expand(args[0]).clone()
+        result: Tensor = func(*args, **kwargs)
+        if self._is_misplaced(result):
+            self.changed_something = True
+            dtype = self.placement.dtype if result.is_floating_point() else result.dtype
+            result = func(*args, **{**kwargs, "dtype": dtype, "device": self.placement.device})
+        return result
+
+    def _stack(self, items: Iterable[Any]) -> Tensor:
+        """What `torch.tensor([x, y])` means, with the gradient kept."""
+        items = list(items)
+        if all(isinstance(item, Tensor) and not item.is_floating_point() for item in items):
+            return torch.stack(items)
+        return as_tensor(items, self.placement)
+
+    def _call(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func in _CASTS:
+            return func(*args, **kwargs)
+        if func in _NEVER_RAISING:
+            self.changed_something = True
+            func = _NEVER_RAISING[func]
+        in_place = name == "__setitem__" or name.startswith("__i") and name != "__invert__"
+        kept = int(in_place or (name.endswith("_") and not name.endswith("__")))
+        args = (*args[:kept], *map(self._place, args[kept:]))
+        result = func(*args, **kwargs)
+        if not kept and isinstance(result, Tensor) and self._is_misplaced(result):
+            # Whole numbers times a Python float come out in torch's default dtype.
+            self.changed_something = True
+            whole = [isinstance(arg, Tensor) and arg.dtype != torch.bool for arg in args]
+            promoted = (self._promote(a) if w else a for a, w in zip(args, whole, strict=True))
+            result = self._promote(func(*promoted, **kwargs))
+        return result
+
+    def _promote(self, tensor: Tensor) -> Tensor:
+        return tensor.to(**self.placement.options)
+
+    def _is_misplaced(self, tensor: Tensor) -> bool:
+        too_coarse = tensor.is_floating_point() and tensor.itemsize < self.placement.dtype.itemsize
+        return too_coarse or tensor.device != self.placement.device
+
+    def _place(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+            self.changed_something = True
+            return as_tensor(value, self.placement)
+        if isinstance(value, Tensor) and self._is_misplaced(value):
+            self.changed_something = True
+            floating = value.is_floating_point()
+            return self._promote(value) if floating else value.to(self.placement.device)
+        if type(value) in (list, tuple):
+            return type(value)(map(self._place, value))
+        return value
+
+    def _note(self, output: Tensor) -> None:
+        if is_batched(output):
+            self.total_bytes += output.nbytes
+            self.largest_bytes = max(self.largest_bytes, output.nbytes)
+        if self.lenient and type(output) is Tensor:
+            output.__class__ = _NumpyFriendly
+
+
+def _check_exit(func: Any, tensor: Tensor) -> None:
+    if is_batched(tensor):
+        raise LeftTorch(f"{users_line()} {_NEEDS_ONE_DRAW[func]}.")
+    if func in _LOSES_GRADIENT and tensor.requires_grad and torch.is_grad_enabled():
+        raise LeftTorch(
+            f"The model's gradient would be wrong: {users_line()} {_LOSES_GRADIENT[func]}. "
+            "Or use method='smc', which needs no gradient."
+        )
+
+
+class _NumpyFriendly(Tensor):
+    """A tensor that pulls NumPy arrays into torch, where a plain one is pulled into NumPy.
+
+    torch refuses `tensor * array` before any mode sees it, so this needs a subclass.
+    """
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        name = _TORCH_NAMES.get(ufunc.__name__, ufunc.__name__)
+        function = getattr(torch, name, None) or getattr(torch.special, name, None)
+        labelled = any(isinstance(value, xr.DataArray) for value in inputs)
+        if function is None or method != "__call__" or kwargs or labelled:
+            arrays = (np.asarray(x) if isinstance(x, Tensor) else x for x in inputs)
+            return getattr(ufunc, method)(*arrays, **kwargs)
+        return function(*(_from_numpy(value, numbers=True) for value in inputs))
+
+
+_TORCH_NAMES = {"power": "pow", "equal": "eq", "radians": "deg2rad", "degrees": "rad2deg"}
+
+
+def _from_numpy(value: Any, *, numbers: bool = False) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype == bool:
+        return as_tensor(value).bool()
+    convertible = isinstance(value, np.ndarray) or (numbers and not isinstance(value, Tensor))
+    return as_tensor(value) if convertible else value
+
+
+def _taking_arrays(name: str) -> Callable[[Tensor, Any], Any]:
+    method = getattr(Tensor, name)
+    return lambda self, other: method(self, _from_numpy(other))
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow", "matmul", "mod", "lt", "le", "gt", "ge"):
+    for _method in (f"__{_name}__", f"__r{_name}__", f"__i{_name}__"):
+        if hasattr(Tensor, _method):
+            setattr(_NumpyFriendly, _method, _taking_arrays(_method))
+
+
+def users_line(error: BaseException | None = None) -> str:
+    """The innermost line of the user's own code: now running, or where `error` was raised."""
+    frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
+    libraries = {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}
+    libraries |= {str(Path(module.__file__ or "").parent) for module in (np, torch, xr)}
+    ours = str(Path(__file__).parents[1])
+    frames_outside = [frame for frame in frames if not frame.filename.startswith(ours)]
+    own = [frame for frame in frames_outside if not frame.filename.startswith(tuple(libraries))]
+    if not (own or frames_outside):
+        return "the model"
+    frame = (own or frames_outside)[-1]
+    return f"{frame.filename}, line {frame.lineno}" + (f" (`{frame.line}`)" if frame.line else "")

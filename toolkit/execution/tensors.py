@@ -1,0 +1,85 @@
+"""The dtype and device of the current run, and conversion of users' values to them."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+import xarray as xr
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from mizzle.errors import DataError, SettingsError
+
+Value: TypeAlias = Tensor | xr.DataArray | ArrayLike
+DTYPES = {"float64": torch.float64, "float32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a run keeps its numbers."""
+
+    dtype: torch.dtype = torch.float64
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+
+    @classmethod
+    def parse(cls, dtype: str | torch.dtype, device: str | torch.device) -> "Placement":
+        chosen = DTYPES.get(str(dtype).removeprefix("torch."))
+        if chosen is None:
+            raise SettingsError(f"dtype must be 'float64' or 'float32', not {dtype!r}.")
+        try:
+            return cls(chosen, torch.empty(0, device=device).device)
+        except (RuntimeError, AssertionError) as error:
+            reason = str(error).splitlines()[0]
+            raise SettingsError(f"Device {str(device)!r} is not available: {reason}") from None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Keyword arguments for torch's factory functions."""
+        return {"dtype": self.dtype, "device": self.device}
+
+
+PLACEMENT: ContextVar[Placement] = ContextVar("placement", default=Placement())  # noqa: B039
+
+
+def as_tensor(value: Value, placement: Placement | None = None) -> Tensor:
+    """`value` in the run's dtype and on its device. Masked entries become NaN."""
+    placement = placement or PLACEMENT.get()
+    if isinstance(value, Tensor):
+        if value.dtype == placement.dtype and value.device == placement.device:
+            return value
+        return value.to(**placement.options)
+    if isinstance(value, int | float):
+        return torch.scalar_tensor(value, dtype=placement.dtype, device=placement.device)
+    if isinstance(value, list | tuple) and holds_tensor(value):
+        return torch.stack([as_tensor(item, placement) for item in value])
+    return torch.from_numpy(as_floats(value)).to(**placement.options)
+
+
+def as_floats(value: Any) -> NDArray[np.float64]:
+    """A float64 copy of `value`, with NaN where it is masked."""
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.astype(np.float64).filled(np.nan)
+    array = np.asarray(value)
+    if array.dtype.kind in "mM":
+        raise DataError(
+            "Dates and durations are not numbers. Convert them first, as in "
+            "(time - time[0]) / numpy.timedelta64(1, 's')."
+        )
+    try:
+        return np.array(array, dtype=np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise DataError(f"Expected numbers: {error}.") from None
+
+
+def holds_tensor(value: object) -> bool:
+    """Whether `value` is a tensor, or nested lists with one inside."""
+    if isinstance(value, list | tuple):
+        return any(holds_tensor(item) for item in value)
+    return isinstance(value, Tensor)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `tensor` stands for many draws inside `vmap`."""
+    return torch.func.debug_unwrap(tensor, recurse=False) is not tensor

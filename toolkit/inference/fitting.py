@@ -1,0 +1,125 @@
+"""`mz.infer`: from a model to a labelled posterior."""
+
+import json
+import logging
+import warnings
+from typing import Any
+
+import torch
+import xarray as xr
+
+from mizzle.errors import ConvergenceWarning, listing
+from mizzle.execution.batching import DEFAULT_MEMORY
+from mizzle.execution.progress import Progress
+from mizzle.execution.random import Key
+from mizzle.execution.tensors import Placement
+from mizzle.inference.choice import choose_method, parse_method
+from mizzle.inference.engine import Method, Outcome
+from mizzle.io.storage import provenance
+from mizzle.program.density import Density
+from mizzle.program.results import check_names, observed_data, to_dataset
+from mizzle.program.run import Context, Model
+from mizzle.program.tracing import Program
+
+logger = logging.getLogger(__name__)
+
+
+def infer(
+    model: Model,
+    method: str | Method = "auto",
+    *,
+    seed: int | None = None,
+    device: str | torch.device = "cpu",
+    dtype: str | torch.dtype = "float64",
+    memory: int = DEFAULT_MEMORY,
+    progress: bool = True,
+    **settings: Any,
+) -> xr.DataTree:
+    """The posterior of `model`'s unobserved sites, in ArviZ's layout.
+
+    `method` is "auto", "hmc", "smc" or "svi", or a settings object such as `mz.HMC(chains=128)`.
+    Other keyword arguments are settings of that method. `memory` is the budget, in bytes, for one
+    block of draws. A fit that should not be trusted gives a `ConvergenceWarning`, and keeps the
+    reasons in `fit.attrs["problems"]`.
+    """
+    chosen = parse_method(method, settings)
+    key, placement, shown = Key.from_seed(seed), Placement.parse(dtype, device), Progress(progress)
+    program = Program.inspect(model, Context(placement), key, memory)
+    check_names(program)
+    density = Density(program, key)
+    if chosen is None:
+        chosen, reason = choose_method(density)
+        shown.say(f"Using {chosen.name}, as {reason}.")
+    _remark_on(program, chosen)
+
+    with torch.no_grad():
+        outcome = chosen.run(density, key.child(chosen.name), shown)
+    failures = int(density.failures)
+    report = ", ".join(f"{name} {value:.6g}" for name, value in _rounded(outcome).items())
+    shown.say(f"{chosen.name} finished: {report}.")
+    if failures:
+        shown.say(
+            f"The model failed in {failures:,} of {density.evaluations:,} runs, which were rejected."
+        )
+
+    attrs = {
+        "method": chosen.name,
+        "converged": int(not outcome.problems),
+        "problems": "\n".join(outcome.problems),
+        **outcome.diagnostics,
+        "evaluations": density.evaluations,
+        "failed_evaluations": failures,
+        "seed": key.seed,
+        "settings": json.dumps(
+            dict(chosen), default=lambda guide: getattr(guide, "__name__", "function")
+        ),
+        "dtype": str(placement.dtype).removeprefix("torch."),
+        "device": str(placement.device),
+        **provenance(),
+    }
+    fit = _assemble(program, outcome, attrs)
+    warn_of_problems(fit)
+    return fit
+
+
+def warn_of_problems(fit: xr.DataTree) -> None:
+    if fit.attrs.get("problems"):
+        message = f"This fit should not be trusted.\n{fit.attrs['problems']}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+
+def _remark_on(program: Program, method: Method) -> None:
+    observed = program.context.observed
+    empty = [n for n, data in observed.items() if data.missing and data.missing.mask.all()]
+    if empty:
+        logger.warning("Every observation is missing at these sites: %s.", listing(empty))
+    if not program.names("observed", "factor"):
+        logger.warning("Nothing is observed, so the posterior is the prior. See mz.condition.")
+    if program.names("param") and method.name != "svi":
+        logger.warning(
+            "Only svi learns params. These keep their initial values: %s.",
+            listing(program.names("param")),
+        )
+
+
+def _rounded(outcome: Outcome) -> dict[str, float]:
+    return {
+        name: round(value) if name.startswith("ess") else round(value, 3)
+        for name, value in outcome.diagnostics.items()
+    }
+
+
+def _assemble(program: Program, outcome: Outcome, attrs: dict[str, Any]) -> xr.DataTree:
+    posterior = to_dataset(program, outcome.values, outcome.shape)
+    stats = {
+        name: (("chain", "draw"), value.reshape(outcome.shape).cpu().numpy())
+        for name, value in outcome.sample_stats.items()
+    }
+    groups = {
+        "/": xr.Dataset(attrs=attrs),
+        "posterior": posterior,
+        "sample_stats": xr.Dataset(stats, {dim: posterior[dim] for dim in ("chain", "draw")}),
+        "observed_data": observed_data(program),
+        **outcome.groups,
+    }
+    return xr.DataTree.from_dict(groups)

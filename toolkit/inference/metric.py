@@ -1,0 +1,83 @@
+"""The linear change of coordinates that makes a posterior look round to HMC."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Up to this many unknowns the metric is dense. Past it, it is diagonal plus low rank.
+MAX_DENSE_SIZE = 256
+_LOW_RANK_DRAWS = 192
+
+
+@dataclass(frozen=True)
+class Metric:
+    """The square root `diag(scale) (I + axes diag(stretch - 1) axes.T)` of a covariance."""
+
+    scale: Tensor
+    axes: Tensor
+    stretch: Tensor
+
+    @classmethod
+    def diagonal(cls, scale: Tensor) -> "Metric":
+        return cls(scale, scale.new_zeros(len(scale), 0), scale.new_zeros(0))
+
+    @classmethod
+    def from_factor(cls, factor: Tensor) -> "Metric":
+        scale = factor.norm(dim=1)
+        axes, stretch, _ = torch.linalg.svd(factor / scale[:, None])
+        return cls(scale, axes, stretch)
+
+    @classmethod
+    def estimate(cls, points: Tensor, gradients: Tensor, fallback: "Metric") -> "Metric":
+        """The geometric mean of the draws' covariance and the inverse of their gradients'.
+
+        For a Gaussian this is exact with one more draw than unknowns, wherever the draws lie,
+        so it works long before the chains have mixed.
+        """
+        dtype = points.dtype
+        points, gradients = ((x - x.mean(0)).double() for x in (points, gradients))
+        scale = (points.square().sum(0) / gradients.square().sum(0)) ** 0.25
+        if not (scale.isfinite() & (scale > 0)).all():
+            return fallback
+        points, gradients = points / scale, gradients * scale
+
+        basis = None
+        if len(scale) > MAX_DENSE_SIZE:
+            # As many draws as keep the basis under 2**24 values.
+            kept = min(_LOW_RANK_DRAWS, 2**23 // len(scale))
+            basis = torch.linalg.qr(torch.cat([points[-kept:], gradients[-kept:]]).T).Q
+            points, gradients = points @ basis, gradients @ basis
+        # The ridge is one pseudo-draw of the diagonal estimate, weak enough to keep thin ridges.
+        ridge = (
+            1e-9 * points.square().mean() * len(points)
+            if len(points) > 4 * points.shape[1]
+            else 1e-3 * points.square().mean()
+        )
+        identity = torch.eye(points.shape[1], dtype=points.dtype, device=points.device)
+        spread, steepness = (x.T @ x + ridge * identity for x in (points, gradients))
+        root, inverse_root = _powers(steepness, 0.5, -0.5)
+        (middle,) = _powers(root @ spread @ root, 0.5)
+        variances, axes = torch.linalg.eigh(inverse_root @ middle @ inverse_root)
+        stretch = variances.clamp(min=1e-16).sqrt()
+        if basis is not None:
+            marked = stretch.log().abs() > 0.35
+            axes, stretch = basis @ axes[:, marked], stretch[marked]
+        return cls(scale.to(dtype), axes.to(dtype), stretch.to(dtype))
+
+    def _stretched(self, rows: Tensor) -> Tensor:
+        return torch.addmm(rows, (rows @ self.axes) * (self.stretch - 1), self.axes.T)
+
+    def velocity(self, momentum: Tensor) -> Tensor:
+        """A move in the round coordinates, as a move in the original ones."""
+        return self._stretched(momentum) * self.scale
+
+    def force(self, gradient: Tensor) -> Tensor:
+        """A gradient in the original coordinates, as a gradient in the round ones."""
+        return self._stretched(gradient * self.scale)
+
+
+def _powers(matrix: Tensor, *exponents: float) -> list[Tensor]:
+    eigenvalues, vectors = torch.linalg.eigh(matrix)
+    eigenvalues = eigenvalues.clamp(min=1e-30 * float(eigenvalues[-1]))
+    return [(vectors * eigenvalues**exponent) @ vectors.T for exponent in exponents]

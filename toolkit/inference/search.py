@@ -1,0 +1,167 @@
+"""A global search for the posterior's peaks, from which chains and guides start.
+
+The best of many prior draws climb together by damped Newton steps. Each step is two wide calls
+of the model: one for the Hessians, by differences of gradients, and one for the trial steps.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mizzle.execution.driver import drive
+from mizzle.execution.progress import Progress, Status
+from mizzle.execution.random import Key
+from mizzle.program.checks import check_gradient, valid_prior_draws
+from mizzle.program.density import Density
+
+# Past this many unknowns Hessians cost more than they save, and engines start from prior draws.
+MAX_NEWTON_SIZE = 256
+_MAX_STEPS = 50
+_NEWTON_LENGTHS = (3.0, 1.0, 0.5, 0.2)
+_TRUST_RADII = (3.0, 1.0, 0.3, 0.1, 1e-2, 1e-3, 1e-5)
+# Peaks with less than this share of the largest one's mass are left out.
+_NEGLIGIBLE_MASS = 0.01
+
+
+@dataclass(frozen=True)
+class Peak:
+    """A local maximum and the Gaussian that matches its curvature."""
+
+    point: Tensor
+    # Any square root of the covariance: point + factor @ noise is a draw.
+    factor: Tensor
+    log_mass: float
+
+
+@dataclass(frozen=True)
+class Start:
+    # Prior draws for which the model works, best first.
+    draws: Tensor
+    # Largest first. None are kept where a Gaussian is a poor guide, as in the neck of a funnel.
+    peaks: list[Peak]
+
+
+@dataclass(frozen=True)
+class _Climb:
+    points: Tensor
+    log_density: Tensor
+    factors: Tensor
+    climbing: Tensor
+    steps: int = 0
+
+    @property
+    def done(self) -> bool:
+        return self.steps >= _MAX_STEPS or not self.climbing.any()
+
+    @property
+    def status(self) -> Status:
+        return Status("search", None, f"log density {float(self.log_density.max()):.1f}")
+
+
+def check_model(
+    density: Density, key: Key, count: int = 64, at_least: int = 4
+) -> tuple[Tensor, Tensor]:
+    """Prior draws that work, best first, and their log densities. Checks the gradient at them."""
+    draws, prior, likelihood, _ = valid_prior_draws(
+        density, count, key.child("pilot"), at_least=at_least
+    )
+    log_density, order = (prior + likelihood).sort(descending=True)
+    check_gradient(density, draws[order], key)
+    return draws[order], log_density
+
+
+def find_start(density: Density, key: Key, progress: Progress, at_least: int = 4) -> Start:
+    size, batched = density.size, density.program.executor.mode != "single"
+    count = max(at_least, min(2048 if batched else 256, 2**22 // size))
+    draws, log_density = check_model(density, key, count, at_least)
+    if size > MAX_NEWTON_SIZE:
+        return Start(draws, [])
+
+    climbers = min(len(draws), max(2, min(24, 384 // (size + 1))) if batched else 4)
+    identity = torch.eye(size, **density.placement.options)
+    state = _Climb(
+        draws[:climbers],
+        log_density[:climbers],
+        identity.expand(climbers, size, size),
+        torch.ones(climbers, dtype=torch.bool, device=draws.device),
+    )
+    peaks = _distinct_peaks(drive(partial(_newton_step, density), state, key, progress))
+    return Start(draws, peaks if _is_roughly_gaussian(density, peaks[0], key) else [])
+
+
+def _newton_step(density: Density, state: _Climb, _: Key) -> _Climb:
+    active = torch.nonzero(state.climbing)[:, 0]
+    points = state.points[active]
+    gradient, curvature = _derivatives(density, points)
+
+    # Scaling first keeps the small eigenvalues of a badly scaled problem accurate.
+    scale = curvature.diagonal(0, 1, 2).abs().clamp(min=1e-2).rsqrt()
+    eigenvalues, vectors = torch.linalg.eigh(curvature * scale[:, :, None] * scale[:, None])
+    # Where the surface is flat or curves the wrong way, the prior's scale of 1 sets the width.
+    axes = scale[:, :, None] * vectors
+    factors = axes * torch.maximum(eigenvalues.abs(), 1e-2 * axes.square().sum(1)).rsqrt()[:, None]
+    covariance = factors @ factors.mT
+    newton = (covariance @ gradient[..., None])[..., 0]
+
+    variances, directions = torch.linalg.eigh(covariance)
+    variances = variances.clamp(min=0)[:, None]
+    damping = gradient.norm(dim=1)[:, None, None] / points.new_tensor(_TRUST_RADII)[:, None]
+    damped = (gradient[:, None] @ directions) * variances / (1 + damping * variances)
+    steps = torch.cat(
+        [newton[:, None] * points.new_tensor(_NEWTON_LENGTHS)[:, None], damped @ directions.mT], 1
+    )
+    trials = points[:, None] + steps
+    best, choice = density.log_density(trials.flatten(0, 1)).view(len(points), -1).max(1)
+    gain = best - state.log_density[active]
+    chosen = trials[torch.arange(len(points), device=points.device), choice]
+
+    log_density = state.log_density.index_copy(0, active, best.maximum(state.log_density[active]))
+    # A climber stops at its peak, or when at this pace it would never catch the leader.
+    hopeful = best + gain * (_MAX_STEPS - state.steps) > log_density.max() - 10 - density.size
+    return replace(
+        state,
+        points=state.points.index_copy(0, active, torch.where(gain[:, None] > 0, chosen, points)),
+        log_density=log_density,
+        factors=state.factors.index_copy(0, active, factors),
+        climbing=state.climbing.index_copy(0, active, (gain > 0.02) & hopeful),
+        steps=state.steps + 1,
+    )
+
+
+def _derivatives(density: Density, points: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient and minus the Hessian of the log density at each point."""
+    count, size = points.shape
+    step = torch.finfo(points.dtype).eps ** 0.45
+    offsets = step * torch.eye(size + 1, size, **density.placement.options)
+    log_density, gradients = density.gradient((points[:, None] + offsets).flatten(0, 1))
+    gradients = gradients.view(count, size + 1, size)
+    valid = log_density.view(count, size + 1, 1)[:, :-1].isfinite()
+    curvature = torch.where(valid, (gradients[:, -1:] - gradients[:, :-1]) / step, 0.0)
+    largest = torch.finfo(points.dtype).max ** 0.4
+    return gradients[:, -1], ((curvature + curvature.mT) / 2).clamp(-largest, largest)
+
+
+def _distinct_peaks(state: _Climb) -> list[Peak]:
+    log_mass = state.log_density + torch.linalg.slogdet(state.factors).logabsdet
+    peaks: list[Peak] = []
+    for index in state.log_density.argsort(descending=True).tolist():
+        point = state.points[index]
+        distances = (torch.linalg.solve_ex(p.factor, point - p.point).result.norm() for p in peaks)
+        settled = not peaks or not state.climbing[index]
+        if settled and all(distance > 3 for distance in distances):
+            peaks.append(Peak(point, state.factors[index], float(log_mass[index])))
+    peaks.sort(key=lambda peak: -peak.log_mass)
+    return [p for p in peaks if math.exp(p.log_mass - peaks[0].log_mass) > _NEGLIGIBLE_MASS]
+
+
+def _is_roughly_gaussian(density: Density, peak: Peak, key: Key) -> bool:
+    generator = key.child("peak check").generator(peak.point.device)
+    noise = torch.randn(64, density.size, generator=generator, **density.placement.options)
+    noise[0] = 0
+    log_density = density.log_density(peak.point + noise @ peak.factor.T)
+    falls = (log_density[0] - log_density[1:])[log_density[1:].isfinite()]
+    # For a Gaussian the mean fall is half the number of unknowns.
+    return len(falls) > 0 and bool(falls.quantile(0.8) < 10 + 5 * density.size)

@@ -1,0 +1,1 @@
+"""Probabilistic programs: primitives, labels, traces and densities."""

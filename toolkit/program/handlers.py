@@ -1,0 +1,115 @@
+"""New models from old ones: with sites observed, or with other priors."""
+
+import difflib
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import xarray as xr
+from torch import Tensor
+
+from mizzle.dist.base import Distribution
+from mizzle.errors import ModelError, choices, listing
+from mizzle.execution.tensors import Value, as_tensor
+from mizzle.program.run import CURRENT_RUN, Run
+from mizzle.program.site import Statement
+
+logger = logging.getLogger(__name__)
+
+
+class _Handled:
+    """A model whose `sample` statements pass through `change` before they take effect."""
+
+    def __init__(self, model: Any, replacements: Mapping[str, Any]) -> None:
+        if not callable(model):
+            raise ModelError(f"A model is a function, not {model!r}. Pass it without calling it.")
+        self.model = model
+        self.replacements = dict(replacements)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        run = CURRENT_RUN.get()
+        if run is None:
+            return Run().execute(lambda: self(*args, **kwargs))
+        seen: list[str] = []
+
+        def handler(statement: Statement) -> None:
+            seen.append(statement.name)
+            if statement.name in self.replacements:
+                self.change(statement, self.replacements[statement.name])
+
+        run.handlers.append(handler)
+        try:
+            result = self.model(*args, **kwargs)
+        finally:
+            run.handlers.pop()
+        unused = [name for name in self.replacements if name not in seen]
+        if unused:
+            self.report_unused(unused, seen)
+        return result
+
+    def change(self, statement: Statement, replacement: Any) -> None:
+        raise NotImplementedError
+
+    def report_unused(self, unused: list[str], sites: list[str]) -> None:
+        raise ModelError(f"The model samples no site {unused[0]!r}. {choices(unused[0], sites)}")
+
+
+class _Conditioned(_Handled):
+    def change(self, statement: Statement, replacement: Value) -> None:
+        statement.obs = replacement
+
+
+class _ConditionedOnDataset(_Conditioned):
+    """A file holds more than a model needs, so only a likely misspelling is an error."""
+
+    _told = False
+
+    def report_unused(self, unused: list[str], sites: list[str]) -> None:
+        if self._told:
+            return
+        if len(unused) == len(self.replacements):
+            raise ModelError(
+                f"None of the data's variables ({listing(unused)}) is a site of the model "
+                f"({listing(sites)}). Rename the variable that was observed."
+            )
+        unmatched = {site.lower(): site for site in sites if site not in self.replacements}
+        for name in unused:
+            for near in difflib.get_close_matches(name.lower(), unmatched, n=1, cutoff=0.85):
+                raise ModelError(
+                    f"The data's variable {name!r} is not a site, but {unmatched[near]!r} is. "
+                    "Rename it if they are the same, and drop it from the data if not."
+                )
+        self._told = True
+        logger.warning("The model has no site for these variables: %s.", listing(unused))
+
+
+class _WithPriors(_Handled):
+    def change(self, statement: Statement, replacement: Distribution) -> None:
+        shape = statement.distribution.batch_shape if statement.dims is None else ()
+
+        def repeat(parameter: Value, event_dim: int) -> Tensor:
+            tensor = as_tensor(parameter)
+            return tensor.expand(*shape, *tensor.shape) if tensor.ndim == event_dim else tensor
+
+        # Mapping also copies, so that the tensors of one run are not kept for the next.
+        statement.distribution = replacement.map_parameters(repeat if shape else lambda p, _: p)
+
+
+def condition(model: Any, data: Mapping[str, Value] | xr.Dataset) -> _Handled:
+    """`model` with the sites that `data` names observed at the values there."""
+    if isinstance(data, xr.Dataset):
+        return _ConditionedOnDataset(model, {str(name): data[name] for name in data.data_vars})
+    if not isinstance(data, Mapping):
+        raise ModelError(
+            "condition takes a Dataset or a mapping from site name to value, as in "
+            f"{{'position': 30.0}}, not a {type(data).__name__}."
+        )
+    return _Conditioned(model, data)
+
+
+def with_priors(model: Any, priors: Mapping[str, Distribution]) -> _Handled:
+    """`model` with other distributions at the sites that `priors` names."""
+    for name, prior in priors.items():
+        if not isinstance(prior, Distribution):
+            raise ModelError(f"The prior for {name!r} must come from mizzle.dist, not {prior!r}.")
+    return _WithPriors(model, priors)

@@ -1,0 +1,180 @@
+"""Named dimensions, and matching DataArrays to them by label."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mizzle.errors import DataError, ModelError, listing
+from mizzle.execution.tensors import as_floats
+
+Dims: TypeAlias = str | Sequence[str] | Mapping[str, Any]
+RESERVED_NAMES = ("chain", "draw")
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One named dimension. `declared` says that the model, not some data, gave its labels."""
+
+    size: int
+    index: "pd.Index[Any] | None" = None
+    attrs: Mapping[Any, Any] = field(default_factory=dict)
+    declared: bool = False
+
+
+class Axes:
+    """The dimensions of one model. The first labels that it sees for a name define it."""
+
+    def __init__(self) -> None:
+        self.known: dict[str, Axis] = {}
+        self._told: set[str] = set()
+
+    def declare(self, dims: Dims, owner: str) -> tuple[str, ...]:
+        """Record the sizes and coordinates in a site's `dims`, and return their names."""
+        names = (dims,) if isinstance(dims, str) else tuple(dims)
+        for name in names:
+            check_name(name, f"A dimension of {owner}")
+        if len(set(names)) < len(names):
+            raise ModelError(f"{owner} names a dimension twice: {names}.")
+        if isinstance(dims, Mapping):
+            for name, labels in dims.items():
+                self._declare(name, labels, owner)
+        return names
+
+    def _declare(self, name: str, labels: Any, owner: str) -> None:
+        if isinstance(labels, int | np.integer):
+            self.require_size(name, int(labels), owner)
+            return
+        values = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
+        if values.ndim != 1:
+            raise ModelError(f"{owner} must give dimension {name!r} a size or 1-D coordinates.")
+        self.require_size(name, len(values), owner)
+        index, known = pd.Index(values), self.known[name].index
+        if known is None:
+            attrs = labels.attrs if isinstance(labels, xr.DataArray) else {}
+            self.known[name] = Axis(len(index), index, attrs, declared=True)
+        elif not known.equals(index):
+            raise ModelError(
+                f"{owner} gives dimension {name!r} other coordinates than it had earlier in the "
+                "model. Use the same ones, or another name."
+            )
+
+    def require_size(self, name: str, size: int, owner: str) -> None:
+        known = self.known.setdefault(name, Axis(size))
+        if known.size != size:
+            raise ModelError(
+                f"{owner} has {size} entries along {name!r}, but that dimension has {known.size} "
+                "in this model."
+            )
+
+    def align(
+        self,
+        array: xr.DataArray,
+        dims: Sequence[str],
+        owner: str,
+        *,
+        gaps: bool = False,
+        leading: Sequence[str] = (),
+    ) -> NDArray[np.float64]:
+        """The values of `array` with its axes in the order of `dims` and its labels in ours.
+
+        With `gaps`, labels that it lacks become NaN; without, they are an error. The dimensions
+        `leading` are not the model's, and come first as they are.
+        """
+        if set(array.dims) != {*leading, *dims}:
+            raise DataError(
+                f"{owner} has dimensions {array.dims}, but the model expects {tuple(dims)}."
+            )
+        values = as_floats(array.variable.transpose(*leading, *dims).values)
+        for axis, name in enumerate(dims, len(leading)):
+            positions = self._positions(array, name, owner)
+            if positions is None:
+                continue
+            if not gaps and (positions < 0).any():
+                lacking = np.asarray(self.known[name].index)[positions < 0]
+                raise DataError(f"{owner} has no value at {name} = {listing(lacking, 3)}.")
+            values = values.take(positions, axis)
+            values[(slice(None),) * axis + (positions < 0,)] = np.nan
+        return values
+
+    def _positions(self, array: xr.DataArray, name: str, owner: str) -> NDArray[np.intp] | None:
+        """Where each of our labels lies in `array` (-1 for nowhere); None if they are in order."""
+        check_name(name, f"A dimension of {owner}")
+        theirs, known = array.indexes.get(name), self.known.get(name)
+        if theirs is None or known is None or known.index is None:
+            self.require_size(name, array.sizes[name], owner)
+            if theirs is not None:
+                self.known[name] = Axis(len(theirs), theirs, array[name].attrs)
+            return None
+        if known.index.equals(theirs):
+            return None
+        if not theirs.is_unique:
+            raise DataError(f"{owner} repeats labels along {name!r}, so it cannot be matched.")
+        positions = _match(known.index, theirs)
+        unused = len(theirs) - len(np.unique(positions[positions >= 0]))
+        if unused == len(theirs):
+            raise DataError(
+                f"The {name!r} coordinates of {owner} ({listing(theirs, 3)}) do not overlap the "
+                f"model's ({listing(known.index, 3)})."
+            )
+        if unused and not known.declared:
+            raise DataError(
+                f"{owner} has {unused} labels along {name!r} that the model's earlier data lack. "
+                "Select the labels that they share, or rename one of the two dimensions."
+            )
+        if unused and owner not in self._told:
+            self._told.add(owner)
+            logger.warning(
+                "%s has %d labels along %r outside the model's coordinates. They are left out.",
+                owner,
+                unused,
+                name,
+            )
+        return positions
+
+    def coordinates(self, dims: Sequence[str]) -> dict[str, Any]:
+        """The coordinates of `dims`, as xarray's constructors take them."""
+        axes = {name: self.known[name] for name in dims if name in self.known}
+        return {
+            name: (name, np.asarray(axis.index), dict(axis.attrs))
+            for name, axis in axes.items()
+            if axis.index is not None
+        }
+
+
+def _match(ours: "pd.Index[Any]", theirs: "pd.Index[Any]") -> NDArray[np.intp]:
+    if ours.dtype.kind not in "fiu" or theirs.dtype.kind not in "fiu" or len(theirs) == 0:
+        return theirs.get_indexer(ours)
+    # Coordinates that went through float32 differ from the same ones in float64.
+    order = theirs.argsort()
+    ascending = theirs[order].astype(np.float64)
+    spacing = np.diff(np.unique(np.asarray(ours))).min(initial=np.inf)
+    rounding = 2.0**-22 * np.abs(np.asarray(ascending)).max()
+    found = ascending.get_indexer(
+        ours.astype(np.float64), method="nearest", tolerance=min(rounding, 0.1 * spacing)
+    )
+    return np.where(found < 0, -1, order[found])
+
+
+def check_name(name: object, what: str) -> None:
+    """Refuse now a name that a result file could not hold after the fit."""
+    if (
+        not isinstance(name, str)
+        or not name.isprintable()
+        or not (name[:1].isalnum() or name[:1] == "_")
+        or name.endswith(" ")
+        or "/" in name
+        or name in RESERVED_NAMES
+    ):
+        raise ModelError(
+            f"{what} is called {name!r}. A name is text that starts with a letter, a digit or '_', "
+            "has no '/', and is neither 'chain' nor 'draw'."
+        )

@@ -1,0 +1,190 @@
+"""One execution of a model: where its values come from, and what it records."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributions.constraints import Constraint
+
+from mizzle.dist.base import Shape
+from mizzle.errors import ModelError
+from mizzle.execution.tensors import PLACEMENT, Placement, Value, as_tensor
+from mizzle.program import transforms
+from mizzle.program.labels import Axes, Dims, check_name
+from mizzle.program.site import (
+    Observed,
+    Site,
+    Statement,
+    align_parameters,
+    dims_of,
+    label_shape,
+    observe,
+    settle_shape,
+)
+
+Model: TypeAlias = Callable[[], Any]
+Handler: TypeAlias = Callable[[Statement], None]
+T = TypeVar("T")
+
+
+@dataclass
+class Context:
+    """What all the runs of one model share."""
+
+    placement: Placement = field(default_factory=Placement)
+    axes: Axes = field(default_factory=Axes)
+    observed: dict[str, Observed] = field(default_factory=dict)
+
+
+class _Enough(BaseException):
+    """Ends a run whose wanted sites are all recorded. A model's `except Exception` lets it by."""
+
+
+@dataclass
+class Run:
+    """Gives each site its value, and records it in `sites`.
+
+    A latent site or param takes its value from `free` (unbounded coordinates) or from `values`.
+    Failing both, a site is drawn and a param keeps its initial value.
+    """
+
+    context: Context = field(default_factory=Context)
+    generator: torch.Generator | None = None
+    free: Mapping[str, Tensor] = field(default_factory=dict)
+    values: Mapping[str, Tensor] = field(default_factory=dict)
+    # Whether every latent site must have been given a value.
+    fixed: bool = False
+    score: bool = False
+    redraw_observed: bool = False
+    # The run ends after this site, which spares the rest of the model.
+    stop_after: str | None = None
+
+    sites: dict[str, Site] = field(default_factory=dict, init=False)
+    log_jacobians: list[Tensor] = field(default_factory=list, init=False)
+    handlers: list[Handler] = field(default_factory=list, init=False)
+
+    def execute(self, model: Model) -> Any:
+        with (
+            setting(CURRENT_RUN, self),
+            setting(PLACEMENT, self.context.placement),
+            contextlib.suppress(_Enough),
+        ):
+            return model()
+
+    def sample(self, statement: Statement) -> Tensor:
+        name, axes = statement.name, self.context.axes
+        for handler in reversed(self.handlers):
+            handler(statement)
+        dims = dims_of(statement, axes)
+        observed = None
+        if statement.obs is not None:
+            observed = observe(statement, dims, axes, self.context.observed.get(name))
+            self.context.observed[name] = observed
+        if next(statement.distribution.labelled_parameters(), None) is not None:
+            statement.distribution = align_parameters(statement, dims or (), axes)
+        distribution = statement.distribution
+        shape = settle_shape(statement, dims, observed and tuple(observed.value.shape), axes)
+
+        if observed is None:
+            value = self._latent_value(statement, shape)
+        elif self.redraw_observed:
+            value = distribution.draw(shape, self.generator)
+        else:
+            value = observed.value
+        kind = "latent" if observed is None else "observed"
+        site = Site(name, kind, value, dims, statement.units, distribution)  # type: ignore[arg-type]
+        if self.score and observed is not None and observed.missing is not None:
+            site.log_prob = distribution.score_present(value, observed.missing)
+        elif self.score:
+            site.log_prob = distribution.score(value, in_support=name in self.free)
+        self.record(site)
+        if observed is not None and observed.missing is None:
+            value = distribution.as_drawn(value)
+        # A copy, so that `state += change` in the model alters neither the record nor the data.
+        return value.clone()
+
+    def _latent_value(self, statement: Statement, shape: Shape) -> Tensor:
+        name, distribution = statement.name, statement.distribution
+        if name in self.free:
+            value, log_jacobian = transforms.constrain(self.free[name], distribution.support)
+            if log_jacobian is not None:
+                self.log_jacobians.append(log_jacobian)
+        elif name in self.values:
+            value = distribution.as_drawn(self.values[name])
+        elif self.fixed:
+            raise changing_structure(name)
+        else:
+            return distribution.draw(shape, self.generator)
+        if value.shape != shape:
+            raise ModelError(
+                f"Site {name!r} has shape {shape}, but was given a value of shape "
+                f"{tuple(value.shape)}."
+            )
+        return value
+
+    def param(
+        self,
+        name: str,
+        initial: Value,
+        constraint: Constraint,
+        dims: Dims | None,
+        units: str | None,
+    ) -> Tensor:
+        if name in self.sites and self.sites[name].kind == "param":
+            return self.sites[name].value.clone()
+        if name in self.free:
+            value = transforms.constrain(self.free[name], constraint)[0]
+        else:
+            value = self.values[name] if name in self.values else as_tensor(initial)
+        site = Site(name, "param", value, units=units, constraint=constraint)
+        return self.record(self.labelled(site, dims, expand=True)).value.clone()
+
+    def labelled(self, site: Site, dims: Dims | None, *, expand: bool = False) -> Site:
+        if dims is None:
+            return site
+        axes, owner = self.context.axes, f"Site {site.name!r}"
+        names, value = axes.declare(dims, owner), site.value
+        if expand and value.ndim == 0 and all(name in axes.known for name in names):
+            value = value.expand([axes.known[name].size for name in names])
+        label_shape(names, tuple(value.shape), axes, owner)
+        return replace(site, dims=names, value=value)
+
+    def record(self, site: Site) -> Site:
+        check_name(site.name, "A site")
+        if site.name in self.sites:
+            raise ModelError(
+                f"The model uses the name {site.name!r} twice. Give each site its own name, or "
+                "draw them together with dims=."
+            )
+        self.sites[site.name] = site
+        if site.name == self.stop_after:
+            raise _Enough
+        return site
+
+
+CURRENT_RUN: ContextVar[Run | None] = ContextVar("run", default=None)
+
+
+def current_run() -> Run:
+    """The run in progress. In a model that is simply called, each statement has its own."""
+    return CURRENT_RUN.get() or Run()
+
+
+def changing_structure(name: str) -> ModelError:
+    return ModelError(
+        f"Site {name!r} exists for some draws and not for others. Sample it in every branch of "
+        "the model, and use its value only where it matters."
+    )
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

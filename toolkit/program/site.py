@@ -1,0 +1,168 @@
+"""One named quantity of a model, and how its shape and observations are settled."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+from torch.distributions.constraints import Constraint
+
+from mizzle.dist.base import Distribution, Shape
+from mizzle.dist.missing import Missing
+from mizzle.errors import DataError, ModelError
+from mizzle.execution.tensors import Value, as_tensor, is_batched
+from mizzle.io.units import convert
+from mizzle.program.labels import Axes, Dims
+
+
+@dataclass
+class Statement:
+    """A call of `mz.sample`, as handlers see and may change it."""
+
+    name: str
+    distribution: Distribution
+    obs: Value | None
+    dims: Dims | None
+    units: str | None
+
+
+@dataclass(slots=True)
+class Site:
+    """What one run of a model recorded under a name."""
+
+    name: str
+    kind: Literal["latent", "observed", "param", "factor", "deterministic"]
+    value: Tensor
+    dims: tuple[str, ...] | None = None
+    units: str | None = None
+    distribution: Distribution | None = None
+    constraint: Constraint | None = None
+    log_prob: Tensor | None = None
+
+
+@dataclass
+class Observed:
+    """A site's `obs` as a tensor in the site's order and units, kept from run to run."""
+
+    source: Any
+    value: Tensor
+    missing: Missing | None
+    # Computed from draws, as a residual is. NaN then means a failed run, not a gap in the data.
+    computed: bool = False
+
+
+def observe(
+    statement: Statement, dims: tuple[str, ...] | None, axes: Axes, before: Observed | None
+) -> Observed:
+    obs, owner = statement.obs, f"The data for site {statement.name!r}"
+    assert obs is not None
+    if before is not None and obs is before.source:
+        return before
+    if isinstance(obs, xr.DataArray):
+        values = axes.align(obs, dims or (), owner, gaps=True)
+        if statement.units and obs.attrs.get("units"):
+            values = convert(values, str(obs.attrs["units"]), statement.units, owner)
+        value = as_tensor(values)
+    else:
+        try:
+            value = as_tensor(obs)
+        except DataError as error:
+            raise DataError(f"{owner} cannot be used. {error}") from None
+    if isinstance(obs, Tensor) and (is_batched(value) or _has_changed(value, before)):
+        return Observed(None, value, None, computed=True)
+    if not isinstance(obs, Tensor) and value.isinf().any():
+        raise DataError(f"{owner} holds infinite values. Use NaN for what is missing.")
+    mask = value.isnan()
+    return Observed(obs, value, Missing(mask) if mask.any() else None)
+
+
+def _has_changed(value: Tensor, before: Observed | None) -> bool:
+    if before is None or before.computed:
+        return before is not None
+    return not torch.equal(value.nan_to_num(math.pi), before.value.nan_to_num(math.pi))
+
+
+def dims_of(statement: Statement, axes: Axes) -> tuple[str, ...] | None:
+    """The site's own dims, or else those of its labelled data or parameters."""
+    if statement.dims is not None:
+        return axes.declare(statement.dims, f"Site {statement.name!r}")
+    if isinstance(statement.obs, xr.DataArray):
+        return tuple(map(str, statement.obs.dims))
+    distribution = statement.distribution
+    found: dict[str, None] = {}
+    for array, event_dim in distribution.labelled_parameters():
+        own_axes = max(event_dim - distribution.event_dim, 0)
+        found |= dict.fromkeys(map(str, array.dims[: array.ndim - own_axes]))
+    return tuple(found) or None
+
+
+def align_parameters(statement: Statement, dims: tuple[str, ...], axes: Axes) -> Distribution:
+    """The site's distribution with each DataArray parameter laid out along `dims`."""
+    distribution = statement.distribution
+    owner = f"A parameter of site {statement.name!r}"
+    batch_dims = dims[: len(dims) - distribution.event_dim]
+
+    def align(parameter: Any, event_dim: int) -> Any:
+        if not isinstance(parameter, xr.DataArray):
+            return parameter
+        order = [name for name in batch_dims if name in parameter.dims]
+        inner = [str(name) for name in parameter.dims if name not in batch_dims]
+        if len(inner) != event_dim:
+            raise DataError(f"{owner} has dimensions {parameter.dims}, but the site has {dims}.")
+        values = axes.align(parameter, order + inner, owner)
+        if event_dim > 1 and not np.array_equal(values, parameter.transpose(*order, *inner)):
+            raise DataError(f"{owner} is a matrix whose labels are not in the site's order.")
+        absent = [axis for axis, name in enumerate(batch_dims) if name not in order]
+        return np.expand_dims(values, absent) if order else values
+
+    return distribution.map_parameters(align)
+
+
+def settle_shape(
+    statement: Statement, dims: tuple[str, ...] | None, observed: Shape | None, axes: Axes
+) -> Shape:
+    """The shape of a site's value. Refuses what would only fit by broadcasting."""
+    distribution, owner = statement.distribution, f"Site {statement.name!r}"
+    own = distribution.shape
+    expands = not distribution.batch_shape or statement.dims is not None
+    expands = expands or next(distribution.labelled_parameters(), None) is not None
+    shape = own if observed is None else observed
+    if dims is not None:
+        if observed is None:
+            shape = _sizes(dims, own, axes, owner)
+        label_shape(dims, shape, axes, owner)
+    if own == shape or (expands and _expands_to(own, shape, distribution.event_dim)):
+        return shape
+    wanted = f"its data have shape {shape}" if observed is not None else f"dims gives {shape}"
+    raise ModelError(
+        f"{owner} has a distribution of shape {own}, but {wanted}. Give them the same shape, or "
+        "name the site's axes with dims= to repeat the distribution along some of them."
+    )
+
+
+def label_shape(dims: tuple[str, ...], shape: Shape, axes: Axes, owner: str) -> None:
+    if len(dims) != len(shape):
+        raise ModelError(f"{owner} has shape {shape}, which does not fit its dims {dims}.")
+    for name, size in zip(dims, shape, strict=True):
+        axes.require_size(name, size, owner)
+
+
+def _sizes(dims: tuple[str, ...], own: Shape, axes: Axes, owner: str) -> Shape:
+    from_distribution = dict(zip(reversed(dims), reversed(own), strict=False))
+    for name in dims:
+        if name not in axes.known and name not in from_distribution:
+            raise ModelError(
+                f"{owner} does not say how long dimension {name!r} is. Give its size or "
+                f"coordinates, as in dims={{{name!r}: 10}}."
+            )
+    return tuple(axes.known[n].size if n in axes.known else from_distribution[n] for n in dims)
+
+
+def _expands_to(own: Shape, shape: Shape, event_dim: int) -> bool:
+    pairs = enumerate(zip(reversed(own), reversed(shape), strict=False))
+    return len(own) <= len(shape) and all(
+        size == wanted or (size == 1 and axis >= event_dim) for axis, (size, wanted) in pairs
+    )

@@ -1,0 +1,158 @@
+"""Looking inside a model: one recorded run, and what follows from it for batched runs."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mizzle.errors import MizzleError, ModelError, SettingsError, choices
+from mizzle.execution.batching import Executor, Rows, is_blow_up
+from mizzle.execution.guard import Guard, users_line
+from mizzle.execution.random import Key
+from mizzle.execution.tensors import Value, as_tensor
+from mizzle.program.run import Context, Model, Run, changing_structure
+from mizzle.program.site import Site
+
+MAX_RESULT_BYTES = 8 * 2**30
+_TRIES = 50
+
+logger = logging.getLogger(__name__)
+
+
+def trace(
+    model: Model, values: Mapping[str, Value] | None = None, *, seed: int | None = None
+) -> dict[str, Site]:
+    """Run `model` once, and return its sites in order, each with its value and log density.
+
+    Sites that `values` does not name are drawn from their priors.
+    """
+    context = Context()
+    given = {name: as_tensor(value, context.placement) for name, value in (values or {}).items()}
+    generator = Key.from_seed(seed).generator(context.placement.device)
+    sites = run_once(model, Run(context, generator, values=given, score=True))
+    settable = [name for name, site in sites.items() if site.kind in ("latent", "param")]
+    for name in given.keys() - set(settable):
+        raise ModelError(f"The model has no unobserved site {name!r}. {choices(name, settable)}")
+    return sites
+
+
+def run_once(model: Model, run: Run) -> dict[str, Site]:
+    if not callable(model):
+        raise ModelError(f"A model is a function, not {model!r}. Pass it without calling it.")
+    with Guard(run.context.placement, lenient=True):
+        run.execute(model)
+    return {
+        name: replace(
+            site,
+            value=site.value.as_subclass(Tensor),
+            log_prob=None if site.log_prob is None else site.log_prob.as_subclass(Tensor),
+        )
+        for name, site in run.sites.items()
+    }
+
+
+def total(terms: Iterable[Tensor | None]) -> Tensor:
+    """The sum of every entry of every term."""
+    sums = [term.sum() if term.ndim else term for term in terms if term is not None]
+    if len(sums) > 2:
+        return torch.stack(sums).sum()
+    return sum(sums[1:], sums[0]) if sums else as_tensor(0.0)
+
+
+@dataclass(frozen=True)
+class Program:
+    """A model, the sites of one run of it, and the executor that suits it."""
+
+    model: Model
+    context: Context
+    sites: dict[str, Site]
+    executor: Executor
+    memory: int
+
+    @classmethod
+    def inspect(cls, model: Model, context: Context, key: Key, memory: int) -> "Program":
+        placement = context.placement
+        generator = key.child("inspect").generator(placement.device)
+        with torch.no_grad():
+            sites = _first_whole_run(model, context, generator)
+        if not sites:
+            raise ModelError("The model has no sites: it never calls mz.sample.")
+
+        def replay(values: Rows) -> Rows:
+            run = Run(context, generator, values=values, score=True)
+            run.execute(model)
+            return {"total": total(site.log_prob for site in run.sites.values())}
+
+        example = {
+            name: site.value.expand(2, *site.value.shape)
+            for name, site in sites.items()
+            if site.kind in ("latent", "param")
+        }
+        executor = Executor.plan(replay, example, placement, memory)
+        if executor.obstacle:
+            logger.warning(
+                "The model runs one draw at a time, which is slow: %s", executor.obstacle
+            )
+        return cls(model, context, sites, executor, memory)
+
+    def names(self, *kinds: str) -> list[str]:
+        return [name for name, site in self.sites.items() if site.kind in kinds]
+
+    def run(self, **options: Any) -> Run:
+        if self.executor.mode == "single":
+            # A model that branches may reach its sites in another order.
+            options.pop("stop_after", None)
+        run = Run(self.context, **options)
+        run.execute(self.model)
+        return run
+
+    def values(
+        self, names: list[str], inputs: Rows, count: int, given: str, **options: Any
+    ) -> Rows:
+        """The sites `names` for each row. `given` is the field of `Run` that `inputs` fill."""
+        self.require_room(names, count)
+
+        def record(row: Rows) -> Rows:
+            run = self.run(**{given: row}, stop_after=names[-1], **options)
+            self.require_sites(run, names)
+            return {name: run.sites[name].value for name in names}
+
+        return self.executor.map(record, inputs, count) if names else {}
+
+    def require_sites(self, run: Run, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in run.sites:
+                raise changing_structure(name)
+
+    def room(self, names: Iterable[str]) -> int:
+        """How many draws of the sites `names` a result can hold."""
+        return MAX_RESULT_BYTES // max(sum(self.sites[name].value.nbytes for name in names), 1)
+
+    def require_room(self, names: list[str], draws: int) -> None:
+        if draws > self.room(names):
+            largest = max(names, key=lambda name: self.sites[name].value.nbytes)
+            raise SettingsError(
+                f"{draws:,} draws would pass the limit of {MAX_RESULT_BYTES // 2**30} GiB for a "
+                f"result: at most {self.room(names):,} fit. Ask for fewer, or record less of "
+                f"{largest!r}, which has shape {tuple(self.sites[largest].value.shape)}."
+            )
+
+
+def _first_whole_run(model: Model, context: Context, generator: torch.Generator) -> dict[str, Site]:
+    for attempt in range(1, _TRIES + 1):
+        try:
+            return run_once(model, Run(context, generator, score=True))
+        except MizzleError:
+            raise
+        except Exception as error:
+            if not is_blow_up(error):
+                raise
+            if attempt == _TRIES:
+                raise ModelError(
+                    f"The model failed for all of {_TRIES} draws from its prior, last at "
+                    f"{users_line(error)}: {error}"
+                ) from error
+    raise AssertionError
