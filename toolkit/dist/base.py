@@ -70,6 +70,7 @@ class Distribution:
 
     def __init__(self, **parameters: "Value | Distribution | None") -> None:
         self._given: dict[str, Any] = {k: v for k, v in parameters.items() if v is not None}
+        self._made_under = PLACEMENT.get()
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
@@ -211,6 +212,12 @@ class Distribution:
                 yield from value.labelled_parameters()
             elif isinstance(value, xr.DataArray):
                 yield value, self._event_dim_of(name)
+
+    def for_this_run(self) -> Self:
+        """A copy, if it was made outside the run: its tensors must not be shared between runs."""
+        if self._made_under is PLACEMENT.get():
+            return self
+        return self.map_parameters(lambda parameter, _: parameter)
 
     def map_parameters(self, change: Callable[[Any, int], Any]) -> Self:
         """A copy with `change(parameter, its number of event axes)` for each parameter."""

@@ -114,7 +114,7 @@ class Guard(TorchFunctionMode):
         if func in _NEVER_RAISING:
             self.changed_something = True
             func = _NEVER_RAISING[func]
-        in_place = name == "__setitem__" or name.startswith("__i") and name != "__invert__"
+        in_place = name == "__setitem__" or (name.startswith("__i") and name != "__invert__")
         kept = int(in_place or (name.endswith("_") and not name.endswith("__")))
         args = (*args[:kept], *map(self._place, args[kept:]))
         result = func(*args, **kwargs)

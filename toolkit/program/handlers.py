@@ -91,8 +91,7 @@ class _WithPriors(_Handled):
             tensor = as_tensor(parameter)
             return tensor.expand(*shape, *tensor.shape) if tensor.ndim == event_dim else tensor
 
-        # Mapping also copies, so that the tensors of one run are not kept for the next.
-        statement.distribution = replacement.map_parameters(repeat if shape else lambda p, _: p)
+        statement.distribution = replacement.map_parameters(repeat) if shape else replacement
 
 
 def condition(model: Any, data: Mapping[str, Value] | xr.Dataset) -> _Handled:

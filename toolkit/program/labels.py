@@ -67,6 +67,12 @@ class Axes:
                 "model. Use the same ones, or another name."
             )
 
+    def require_shape(self, dims: Sequence[str], shape: tuple[int, ...], owner: str) -> None:
+        if len(dims) != len(shape):
+            raise ModelError(f"{owner} has shape {shape}, which does not fit its dims {dims}.")
+        for name, size in zip(dims, shape, strict=True):
+            self.require_size(name, size, owner)
+
     def require_size(self, name: str, size: int, owner: str) -> None:
         known = self.known.setdefault(name, Axis(size))
         if known.size != size:

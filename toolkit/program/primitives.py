@@ -11,7 +11,7 @@ from mizzle.errors import ModelError
 from mizzle.execution.tensors import Value, as_tensor
 from mizzle.program.labels import Dims
 from mizzle.program.run import current_run
-from mizzle.program.site import Site, Statement, label_shape
+from mizzle.program.site import Site, Statement
 
 
 def sample(
@@ -82,5 +82,5 @@ def data(array: Value, dims: Dims | None = None) -> Tensor:
         return as_tensor(axes.align(array, names or [str(dim) for dim in array.dims], owner))
     tensor = as_tensor(array)
     if names is not None:
-        label_shape(names, tuple(tensor.shape), axes, owner)
+        axes.require_shape(names, tuple(tensor.shape), owner)
     return tensor.clone() if tensor is array else tensor

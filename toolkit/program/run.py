@@ -21,7 +21,6 @@ from mizzle.program.site import (
     Statement,
     align_parameters,
     dims_of,
-    label_shape,
     observe,
     settle_shape,
 )
@@ -29,6 +28,8 @@ from mizzle.program.site import (
 Model: TypeAlias = Callable[[], Any]
 Handler: TypeAlias = Callable[[Statement], None]
 T = TypeVar("T")
+# For `Run.stop_after`. No site can have this name.
+ANY_SITE = "/"
 
 
 @dataclass
@@ -79,6 +80,7 @@ class Run:
         name, axes = statement.name, self.context.axes
         for handler in reversed(self.handlers):
             handler(statement)
+        statement.distribution = statement.distribution.for_this_run()
         dims = dims_of(statement, axes)
         observed = None
         if statement.obs is not None:
@@ -150,7 +152,7 @@ class Run:
         names, value = axes.declare(dims, owner), site.value
         if expand and value.ndim == 0 and all(name in axes.known for name in names):
             value = value.expand([axes.known[name].size for name in names])
-        label_shape(names, tuple(value.shape), axes, owner)
+        axes.require_shape(names, tuple(value.shape), owner)
         return replace(site, dims=names, value=value)
 
     def record(self, site: Site) -> Site:
@@ -161,7 +163,7 @@ class Run:
                 "draw them together with dims=."
             )
         self.sites[site.name] = site
-        if site.name == self.stop_after:
+        if self.stop_after in (site.name, ANY_SITE):
             raise _Enough
         return site
 

@@ -133,7 +133,7 @@ def settle_shape(
     if dims is not None:
         if observed is None:
             shape = _sizes(dims, own, axes, owner)
-        label_shape(dims, shape, axes, owner)
+        axes.require_shape(dims, shape, owner)
     if own == shape or (expands and _expands_to(own, shape, distribution.event_dim)):
         return shape
     wanted = f"its data have shape {shape}" if observed is not None else f"dims gives {shape}"
@@ -141,13 +141,6 @@ def settle_shape(
         f"{owner} has a distribution of shape {own}, but {wanted}. Give them the same shape, or "
         "name the site's axes with dims= to repeat the distribution along some of them."
     )
-
-
-def label_shape(dims: tuple[str, ...], shape: Shape, axes: Axes, owner: str) -> None:
-    if len(dims) != len(shape):
-        raise ModelError(f"{owner} has shape {shape}, which does not fit its dims {dims}.")
-    for name, size in zip(dims, shape, strict=True):
-        axes.require_size(name, size, owner)
 
 
 def _sizes(dims: tuple[str, ...], own: Shape, axes: Axes, owner: str) -> Shape:

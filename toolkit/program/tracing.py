@@ -13,7 +13,7 @@ from mizzle.execution.batching import Executor, Rows, is_blow_up
 from mizzle.execution.guard import Guard, users_line
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import Value, as_tensor
-from mizzle.program.run import Context, Model, Run, changing_structure
+from mizzle.program.run import ANY_SITE, Context, Model, Run, changing_structure
 from mizzle.program.site import Site
 
 MAX_RESULT_BYTES = 8 * 2**30
@@ -37,6 +37,12 @@ def trace(
     for name in given.keys() - set(settable):
         raise ModelError(f"The model has no unobserved site {name!r}. {choices(name, settable)}")
     return sites
+
+
+def unwrap_builder(function: Model) -> Model:
+    """The model that `function` returns, if it builds one; or `function`, if it is a model."""
+    built = Run(stop_after=ANY_SITE).execute(function)
+    return built if callable(built) else function
 
 
 def run_once(model: Model, run: Run) -> dict[str, Site]:

@@ -30,6 +30,8 @@ def unconstrain(value: Tensor, constraint: Constraint) -> Tensor:
 
 def free_shape(shape: Shape, constraint: Constraint) -> Shape:
     """The shape of the coordinates: a simplex of three has two."""
+    if constraint.event_dim == 0:
+        return shape  # Asking torch would import SymPy, which takes a third of a second.
     return tuple(_transform(constraint).inverse_shape(shape))
 
 

@@ -1,0 +1,136 @@
+"""Estimates of a quantity that fluctuates about its long-run mean, and may drift as it does."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+from torch.distributions.constraints import Constraint
+
+from mizzle.dist.base import Distribution, Noise, Shape
+from mizzle.dist.continuous import HALF_LOG_2PI
+from mizzle.dist.discrete import Categorical
+from mizzle.execution.linalg import cholesky, log_diagonal
+from mizzle.execution.tensors import Value, as_tensor
+
+# The correlation from one interval to the next, and its prior. A dozen frames say little about it,
+# so the prior matters. Its weight at zero keeps intervals tight for a wind that does not drift,
+# and its long tail keeps them honest for one that does.
+PERSISTENCE = {
+    0.0: 0.75,
+    0.3: 0.02,
+    0.5: 0.03,
+    0.7: 0.04,
+    0.8: 0.05,
+    0.9: 0.06,
+    0.95: 0.035,
+    0.98: 0.015,
+}
+# The chance that the components of a wind share one persistence.
+_SHARED = 0.8
+# The deviation of the log variability under its prior, and the most points in its quadrature.
+_LOG_SPREAD = 1.5
+_MAX_NODES = 160
+
+
+class Fluctuations:
+    """Every persistence and variability that a series may have, with its prior weight.
+
+    With errors E and correlation R, the covariance `variability^2 R + E` is diagonal in the
+    generalised eigenvectors of E and R, whatever the variability. Axes are named in the comments:
+    component, persistence, variability, interval.
+    """
+
+    def __init__(self, times: Tensor, errors: Tensor, typical_variability: float) -> None:
+        count = len(times)
+        self.log_persistence_weights = times.new_tensor(list(PERSISTENCE.values())).log()
+        # The posterior of the log variability is about 1 / sqrt(2 count) wide.
+        nodes = min(_MAX_NODES, 1 + round(12 * _LOG_SPREAD * math.sqrt(count + 2) / 1.5))
+        standard = torch.linspace(-6, 6, nodes, dtype=times.dtype, device=times.device)
+        self.log_variability_weights = torch.log_softmax(-standard.square() / 2, 0)
+        variability = typical_variability * torch.exp(_LOG_SPREAD * standard)
+
+        lags = (times[:, None] - times).abs()
+        roots = cholesky(times.new_tensor(list(PERSISTENCE))[:, None, None] ** lags)
+        identity = torch.eye(count, dtype=times.dtype, device=times.device)
+        inverses = torch.linalg.solve_triangular(roots, identity, upper=False)
+        error_variances, vectors = torch.linalg.eigh(inverses @ errors[:, None] @ inverses.mT)
+        self.to_independent = vectors.mT @ inverses  # c, p, i, i
+        self.variances = (
+            error_variances.clamp(min=0)[:, :, None] + variability[:, None] ** 2
+        )  # c, p, v, i
+        log_normaliser = log_diagonal(roots)[:, None] + 0.5 * self.variances.log().sum(-1)
+        self.log_peaks = self.log_variability_weights - log_normaliser - count * HALF_LOG_2PI
+        self._last: tuple[Tensor, tuple[Tensor, ...]] | None = None
+
+    def parabolas(self, series: Tensor) -> tuple[Tensor, ...]:
+        """Each cell's log density as `height - curvature * (mean - best)^2`, for this series.
+
+        A fit asks about the same series at every step, so the last answer is kept.
+        """
+        last = self._last
+        if last is not None and last[0] is series:
+            return last[1]
+        basis, precisions = as_tensor(self.to_independent), 1 / as_tensor(self.variances)
+        constant = basis.sum(-1)[..., None, :]
+        independent = (basis @ series[..., None, :, None]).mT
+        information = (constant.square() * precisions).sum(-1)
+        best = (constant * independent * precisions).sum(-1) / information
+        misfit = ((independent - best[..., None] * constant).square() * precisions).sum(-1)
+        self._last = (series, (as_tensor(self.log_peaks) - misfit / 2, information / 2, best))
+        return self._last[1]
+
+
+class Fluctuating(Distribution):
+    """estimate = mean + variability * (autoregressive noise of unit variance) + error
+
+    The event is component by interval. Variability and persistence are summed out: left in, they
+    make a funnel that slows chains and that a Gaussian guide cannot cover.
+    """
+
+    event_dim = 2
+    _checks_itself = True
+
+    def __init__(self, mean: Value, fluctuations: Fluctuations) -> None:
+        super().__init__(loc=mean)
+        self.fluctuations = fluctuations
+
+    @property
+    def arg_constraints(self) -> Mapping[str, Constraint]:
+        return {"loc": constraints.real_vector}
+
+    @property
+    def support(self) -> Constraint:
+        return constraints.real_vector
+
+    @property
+    def event_shape(self) -> Shape:
+        components, _, _, intervals = self.fluctuations.variances.shape
+        return (components, intervals)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        height, curvature, best = self.fluctuations.parabolas(value)
+        cells = height - curvature * (self.loc[..., None, None] - best).square()
+        each = torch.logsumexp(cells, -1)
+        log_weights = as_tensor(self.fluctuations.log_persistence_weights)
+        separate = torch.logsumexp(each + log_weights, -1).sum(-1)
+        if self.event_shape[0] == 1:
+            return separate
+        shared = torch.logsumexp(each.sum(-2) + log_weights, -1)
+        return torch.logaddexp(shared + math.log(_SHARED), separate + math.log(1 - _SHARED))
+
+    def _draw(self, noise: Noise) -> Tensor:
+        table, series = self.fluctuations, noise.shape[:-1]
+        persistence, variability = (
+            Categorical(logits=weights).draw(series, noise.generator)
+            for weights in (table.log_persistence_weights, table.log_variability_weights)
+        )
+        shared = Noise((*series[:-1], 1), noise.generator).uniform() < _SHARED
+        persistence = torch.where(shared, persistence[..., :1], persistence)
+        component = torch.arange(series[-1], device=persistence.device)
+        spread = as_tensor(table.variances)[component, persistence, variability].sqrt()
+        mixing = torch.linalg.inv_ex(as_tensor(table.to_independent)).inverse
+        every = torch.einsum("cpij,...cj->...cpi", mixing, spread * noise.normal())
+        index = persistence[..., None, None].expand(*series, 1, noise.shape[-1])
+        return every.gather(-2, index)[..., 0, :].add(self.loc[..., None])

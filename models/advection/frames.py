@@ -1,0 +1,156 @@
+"""Finding the image sequence in a Dataset: its variable, times, and place on the ground."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from mizzle.dynamics.grid import Grid
+from mizzle.errors import DataError, choices, listing
+from mizzle.io.times import elapsed_seconds, is_time
+
+MIN_SIDE = 16
+MAX_FRAMES = 1500
+MAX_PIXELS = 2**28
+_EARTH_RADIUS = 6_371_000.0
+# What marks a coordinate as each axis: its names, its standard name, and its units.
+_SIGNS = {
+    "X": ({"x", "easting", "xc"}, "projection_x_coordinate", set()),
+    "Y": ({"y", "northing", "yc"}, "projection_y_coordinate", set()),
+    "longitude": ({"lon", "longitude"}, "longitude", {"degrees_east", "degree_east", "degrees_e"}),
+    "latitude": ({"lat", "latitude"}, "latitude", {"degrees_north", "degree_north", "degrees_n"}),
+}
+
+
+@dataclass(frozen=True)
+class Frames:
+    # With dimensions time, row and column, in order of time.
+    images: xr.DataArray
+    seconds: NDArray[np.float64]
+    # Metres east and north (rows) for one step along the images' rows and columns (columns).
+    ground: NDArray[np.float64]
+
+
+def find_frames(observations: xr.Dataset | xr.DataArray, variable: str | None) -> Frames:
+    images = _choose_variable(observations, variable)
+    name = images.name
+    time = next((d for d in images.dims if d in images.coords and is_time(d, images[d])), None)
+    space = [dim for dim in images.dims if dim != time and images.sizes[dim] > 1]
+    if (time is None and len(space) == 2) or (time is not None and images.sizes[time] < 2):
+        raise DataError(
+            f"{name!r} has only one frame. Motion needs two or more, at different times."
+        )
+    if time is None or len(space) != 2:
+        raise DataError(
+            f"{name!r} has dimensions {dict(images.sizes)}, but a sequence of images has a time "
+            "coordinate and two dimensions in space. Select one level, or add the times."
+        )
+    images = images.squeeze([dim for dim in images.dims if dim not in (time, *space)], drop=True)
+    if min(images.sizes[dim] for dim in space) < MIN_SIDE:
+        raise DataError(f"{name!r} has shape {images.shape}; frames need {MIN_SIDE} pixels a side.")
+    if images.sizes[time] > MAX_FRAMES or images.size > MAX_PIXELS:
+        raise DataError(
+            f"{name!r} has {images.sizes[time]:,} frames and {images.size:,} pixels; the limits are "
+            f"{MAX_FRAMES:,} and {MAX_PIXELS:,}. Use a shorter period, or coarsen the frames."
+        )
+    if not images.get_index(time).is_monotonic_increasing:
+        images = images.sortby(time)
+    seconds = elapsed_seconds(images[time])
+    if not (np.diff(seconds) > 0).all():
+        repeated = images[time].to_numpy()[1:][~(np.diff(seconds) > 0)]
+        raise DataError(
+            f"Frames of {name!r} have repeated or missing times: {listing(repeated, 3)}."
+        )
+    return _turn_upright(images.transpose(time, *space), seconds)
+
+
+def _choose_variable(observations: xr.Dataset | xr.DataArray, variable: str | None) -> xr.DataArray:
+    if isinstance(observations, xr.DataArray):
+        return observations.rename(observations.name or "the data")
+    if not isinstance(observations, xr.Dataset):
+        raise DataError(
+            f"Observations are a Dataset or a DataArray, not a {type(observations).__name__}. "
+            "Read files with mz.open_observations."
+        )
+    places = [
+        name
+        for name, array in observations.data_vars.items()
+        if _axis_of(array) in ("longitude", "latitude")
+    ]
+    observations = observations.set_coords(places)
+    if variable is not None:
+        if variable not in observations.data_vars:
+            raise DataError(f"There is no variable {variable!r}. {choices(variable, observations)}")
+        return observations[variable]
+    images = {
+        name: array.squeeze().ndim
+        for name, array in observations.data_vars.items()
+        if array.dtype.kind in "fiub"
+        and array.squeeze().ndim >= 2
+        and "flag_meanings" not in array.attrs
+    }
+    candidates = [name for name, axes in images.items() if axes == max(images.values())]
+    if not candidates:
+        raise DataError(f"None of the variables ({listing(observations)}) holds images.")
+    if len(candidates) > 1:
+        raise DataError(
+            f"Several variables hold images: {listing(candidates)}. Choose one, with "
+            f"--set model.options.variable={candidates[0]} or variable={candidates[0]!r}."
+        )
+    return observations[candidates[0]]
+
+
+def _axis_of(coordinate: xr.DataArray) -> str | None:
+    attrs, name = coordinate.attrs, str(coordinate.name).lower()
+    for axis, (_, standard_name, units) in _SIGNS.items():
+        if attrs.get("standard_name") == standard_name or str(attrs.get("units")).lower() in units:
+            return axis
+    by_name = next((axis for axis, (names, *_) in _SIGNS.items() if name in names), None)
+    return by_name or (attrs.get("axis") if attrs.get("axis") in ("X", "Y") else None)
+
+
+def _ground(images: xr.DataArray) -> NDArray[np.float64]:
+    time, *space = images.dims
+    found = {
+        _axis_of(c): c.isel({time: 0}, missing_dims="ignore")
+        for c in images.coords.values()
+        if set(c.dims) & set(space)
+    }
+    if "longitude" in found and "latitude" in found:
+        pair = xr.broadcast(found["longitude"], found["latitude"])
+        longitude, latitude = (
+            np.radians(c.transpose(*space).to_numpy().astype(float)) for c in pair
+        )
+        # The mean over the grid of each step's length; the wrap allows for the date line.
+        turns = [(np.diff(longitude, axis=axis) + np.pi) % (2 * np.pi) - np.pi for axis in (0, 1)]
+        east = [np.nanmean(turns[0] * np.cos(latitude[1:] / 2 + latitude[:-1] / 2))]
+        east.append(np.nanmean(turns[1] * np.cos(latitude[:, 1:] / 2 + latitude[:, :-1] / 2)))
+        north = [np.nanmean(np.diff(latitude, axis=axis)) for axis in (0, 1)]
+        return _EARTH_RADIUS * np.array([east, north])
+    ground = np.zeros((2, 2))
+    for row, axis in enumerate("XY"):
+        if axis not in found or found[axis].ndim != 1:
+            raise DataError(
+                f"Cannot tell where the pixels of {images.name!r} lie. Give {listing(space)} "
+                "coordinates called x and y with units of length, or a latitude and longitude."
+            )
+        name = str(found[axis].name)
+        if not found[axis].attrs.get("units"):
+            raise DataError(
+                f'Coordinate {name!r} has no units. State them: {name} = "km" under '
+                "[observations.units], or in its attributes."
+            )
+        ground[row, space.index(found[axis].dims[0])] = Grid(**{name: found[axis]}).spacing(name)
+    return ground
+
+
+def _turn_upright(images: xr.DataArray, seconds: NDArray[np.float64]) -> Frames:
+    """Rows run most nearly north and columns east, so the order in the file changes nothing."""
+    ground = _ground(images)
+    if not abs(np.linalg.det(ground)) > 0:
+        raise DataError(f"The coordinates of {images.name!r} do not span an area.")
+    if abs(ground[0, 0] * ground[1, 1]) > abs(ground[0, 1] * ground[1, 0]):
+        images, ground = images.transpose(images.dims[0], *images.dims[:0:-1]), ground[:, ::-1]
+    signs = np.sign([ground[1, 0], ground[0, 1]]).astype(int)
+    return Frames(images[:, :: signs[0], :: signs[1]], seconds, ground * signs)

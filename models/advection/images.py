@@ -1,0 +1,139 @@
+"""Preparing frames for tracking: scaling, gaps, fixed features and coarser copies."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mizzle.errors import DataError
+from mizzle.execution.tensors import as_floats
+from mizzle.models.advection.frames import Frames
+
+_FEWEST_FRAMES_FOR_FIXED_FEATURES = 4
+
+
+class Level(NamedTuple):
+    """Frames at one resolution, with their gaps filled smoothly."""
+
+    images: Tensor
+    known: Tensor
+    # Original pixels along each side of one of these.
+    factor: int
+
+
+def standardise(frames: Frames) -> Tensor:
+    """The frames in units of their own spread, with NaN where they say nothing about motion."""
+    values = as_floats(frames.images)
+    values[~np.isfinite(values)] = np.nan
+    known = values.ravel()[~np.isnan(values.ravel())]
+    if not len(known):
+        raise DataError(
+            f"There is no cloud to follow: every pixel of {frames.images.name!r} is missing."
+        )
+    if not (np.fmax.reduce(values, (1, 2)) > np.fmin.reduce(values, (1, 2))).any():
+        raise DataError(
+            f"There is no cloud to follow: every frame of {frames.images.name!r} is blank."
+        )
+    centre = np.median(known[:: 1 + 2 * (len(known) // 2**20)])
+    values -= centre
+    values /= np.abs(known - centre).mean()
+    images = torch.from_numpy(values)
+    return images.masked_fill_(_fixed_features(images), math.nan)
+
+
+def compress(images: Tensor) -> Tensor:
+    """Rein in the brightest cells. Any change of scale moves with the wind just as they do."""
+    return torch.asinh(images / 2)
+
+
+def _fixed_features(images: Tensor) -> Tensor:
+    """Clutter, and the edge of a radar's range: detail that stays put while the rest moves."""
+    nowhere = torch.zeros_like(images[0], dtype=torch.bool)
+    if len(images) < _FEWEST_FRAMES_FOR_FIXED_FEATURES:
+        return nowhere
+    total, squares, count = (torch.zeros_like(images[0]) for _ in range(3))
+    changes = nowhere
+    for index, image in enumerate(images):
+        changes = changes | ((image - images[index - 1]).abs() > 0)
+        detail = laplacian(compress(image))
+        count += ~detail.isnan()
+        detail = detail.nan_to_num(0.0)
+        total, squares = total + detail, squares + detail.square()
+    # The mean product of the detail in two different frames, over its mean square.
+    shared, own = (blur(x, 3) for x in (total.square() - squares, squares * (count - 1)))
+    steady = shared > 0.45 * own
+    if not changes.any() or (steady & changes).sum() > 0.6 * changes.sum():
+        return nowhere  # The whole pattern is nearly at rest.
+    fixed = steady & (own > 4 * own[changes].median())
+    if not fixed.any():
+        return nowhere
+    from scipy import ndimage
+
+    # Beyond the edge of its range a radar stores a constant, which is no observation either.
+    grown = ndimage.binary_propagation(fixed.numpy(), mask=(fixed | ~changes).numpy())
+    return torch.from_numpy(grown)
+
+
+def pyramid(images: Tensor, smallest_side: int) -> list[Level]:
+    """`images` and ever coarser copies, until one has under twice `smallest_side` a side."""
+    known = ~images.isnan()
+    levels = [
+        Level(torch.stack([_fill(*pair) for pair in zip(images, known, strict=True)]), known, 1)
+    ]
+    while math.prod(known.shape[1:]) >= 4 * smallest_side**2 and min(known.shape[1:]) >= 64:
+        finer = levels[-1]
+        coarse = torch.stack([_halve(blur(image, 1)) for image in finer.images])
+        known = torch.stack([_halve(mask.to(images.dtype)) >= 0.5 for mask in finer.known])
+        levels.append(Level(coarse, known, 2 * finer.factor))
+    return levels
+
+
+def _halve(image: Tensor) -> Tensor:
+    return functional.avg_pool2d(image[None], 2, ceil_mode=True)[0]
+
+
+def _fill(image: Tensor, known: Tensor) -> Tensor:
+    """Each gap takes its values from the finest coarsening of the image that covers it."""
+    if known.all():
+        return image
+    if not known.any():
+        return torch.zeros_like(image)
+    zeroed, weight = torch.where(known, image, 0.0), known.to(image.dtype)
+    near = blur(weight, 1)
+    image = torch.where(known, image, blur(zeroed, 1) / near)
+    coarse_weight = _halve(weight)
+    coarse = _fill(_halve(zeroed) / coarse_weight, coarse_weight > 0)
+    smooth = functional.interpolate(coarse[None, None], scale_factor=2, mode="bilinear")[0, 0]
+    return torch.where(near > 0, image, smooth[: image.shape[0], : image.shape[1]])
+
+
+def _padded(image: Tensor, width: int) -> Tensor:
+    return functional.pad(image[None], (width,) * 4, mode="replicate")[0]
+
+
+def blur(image: Tensor, passes: int) -> Tensor:
+    """Binomial smoothing: each pass adds half a pixel squared of variance."""
+    image = _padded(image, passes)
+    for _ in range(2 * passes):
+        image = image[1:] + image[:-1]
+        image = image[:, 1:] + image[:, :-1]
+    return image / 16**passes
+
+
+def laplacian(image: Tensor, down: float = 1.0, across: float = 1.0) -> Tensor:
+    wide = _padded(image, 1)
+    rows = wide[2:, 1:-1] + wide[:-2, 1:-1] - 2 * image
+    return down * rows + across * (wide[1:-1, 2:] + wide[1:-1, :-2] - 2 * image)
+
+
+def slopes(image: Tensor) -> Tensor:
+    """The derivatives along rows and columns, by fourth-order differences."""
+    wide = _padded(image, 2)
+    both = []
+    for axis, strip in enumerate((wide[:, 2:-2], wide[2:-2])):
+        a, b, _, c, d = (strip.narrow(axis, start, image.shape[axis]) for start in range(5))
+        both.append(torch.add(a - d, c - b, alpha=8))
+    return torch.stack(both) / 12

@@ -1,0 +1,119 @@
+"""Fitting two coefficients to a residual image whose errors are correlated in space.
+
+The fit is instrumental-variable regression in Fourier space. Each band of wavelengths is weighted
+by its signal over its noise, as measured on the whole sequence, so the data choose the scales.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Shorter waves than this many pixels are aliased, and interpolation distorts them.
+_SHORTEST_WAVE = 4.0
+_BANDS_PER_OCTAVE = 2
+_FEWEST_WAVES_A_BAND = 12
+_TILES_A_SIDE = 8
+_SMALLEST_TILE = 12
+
+
+class Problem(NamedTuple):
+    """One interval: residual = coefficients . regressors + error, where `window` is not zero."""
+
+    residual: Tensor
+    # Two noisy views of the two regressors, whose errors are independent of each other.
+    first: Tensor
+    second: Tensor
+    window: Tensor
+
+
+class Sums(NamedTuple):
+    """For each band, the products that a fit needs."""
+
+    score: Tensor  # band, 2
+    jacobian: Tensor  # band, 2, 2
+    gram: Tensor  # band, 2, 2
+    noise: Tensor  # band
+
+
+class Bands:
+    """The waves that fit in a frame, in bands of wavelength.
+
+    With `symmetric`, the instrument is the mean of the two views. Otherwise it is the first.
+    """
+
+    def __init__(self, like: Tensor, *, symmetric: bool) -> None:
+        self.shape, self.symmetric = like.shape[-2:], symmetric
+        options = {"dtype": like.dtype, "device": like.device}
+        down = torch.fft.fftfreq(self.shape[0], **options)[:, None]
+        across = torch.fft.rfftfreq(self.shape[1], **options)
+        frequency = torch.hypot(down, across).flatten()
+        self.kept = torch.nonzero((frequency > 0) & (frequency <= 1 / _SHORTEST_WAVE))[:, 0]
+        lowest = math.sqrt(_FEWEST_WAVES_A_BAND / (math.pi * self.shape.numel()))
+        octaves = -torch.log2(frequency[self.kept].clamp(min=lowest) * _SHORTEST_WAVE)
+        self.band = (octaves * _BANDS_PER_OCTAVE).long()
+        # Each wave of a half spectrum stands for its mirror image too, except in the first column.
+        self.multiplicity = 2 - (self.kept % len(across) == 0).to(like.dtype)
+        self.sizes = torch.bincount(self.band, self.multiplicity).clamp(min=1)
+
+    def _spectra(self, problem: Problem) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        fields = torch.cat([problem.residual[None], problem.first, problem.second])
+        fields = fields - torch.tensordot(fields, problem.window, 2)[
+            :, None, None
+        ] / problem.window.sum().clamp(min=1e-30)
+        spectra = torch.fft.rfft2(fields * problem.window, norm="ortho").flatten(1)[:, self.kept]
+        residual, first, second = spectra[0], spectra[1:3], spectra[3:]
+        return residual, first, second, (first + second) / 2 if self.symmetric else first
+
+    def _sum(self, first: Tensor, second: Tensor) -> Tensor:
+        products = (first.real * second.real + first.imag * second.imag) * self.multiplicity
+        totals = products.new_zeros(*products.shape[:-1], len(self.sizes))
+        return totals.index_add_(-1, self.band, products).movedim(-1, 0)
+
+    def sums(self, problem: Problem) -> Sums:
+        residual, first, second, instrument = self._spectra(problem)
+        jacobian = self._sum(first[:, None], second)
+        return Sums(
+            self._sum(instrument, residual),
+            (jacobian + jacobian.mT) / 2,
+            self._sum(instrument[:, None], instrument),
+            self._sum(residual, residual) / self.sizes,
+        )
+
+    def weights(self, sums: Sequence[Sums]) -> Tensor:
+        """Signal over noise in each band; zero where the two views agree no more than by chance."""
+        _, jacobian, gram, noise = (torch.stack(parts).sum(0) for parts in zip(*sums, strict=True))
+        signal, power = (x.diagonal(0, 1, 2).sum(1) for x in (jacobian, gram))
+        chance = 2 / torch.sqrt(self.sizes * len(sums))
+        coherent = (signal / power - chance.clamp(max=0.5)).nan_to_num(0.0).clamp(0, 1)
+        # Even perfect frames leave some error, which must not look like infinite precision.
+        weights = coherent / (noise + 1e-8 * noise.max() + 1e-20)
+        return weights / weights.max().clamp(min=1e-300)
+
+    def tile_scores(self, problem: Problem, weights: Tensor, shift: Tensor) -> Tensor:
+        """What each tile adds to the weighted score; their scatter measures its error.
+
+        There are two tilings: of the later frame, and of the earlier one, `shift` pixels behind.
+        """
+        residual, _, _, instrument = self._spectra(problem)
+        rows, columns = self.shape
+        spectra = residual.new_zeros(3, rows * (columns // 2 + 1))
+        spectra[:, self.kept] = torch.cat([residual[None], instrument]) * weights[self.band].sqrt()
+        fields = torch.fft.irfft2(spectra.view(3, rows, -1), self.shape, norm="ortho")
+        scores = fields[1:] * fields[0]
+        both = torch.stack([scores, scores.roll((-shift).round().long().tolist(), (1, 2))])
+        tiles = [max(1, min(_TILES_A_SIDE, size // _SMALLEST_TILE)) for size in self.shape]
+        means = torch.nn.functional.adaptive_avg_pool2d(both, tiles).flatten(2)
+        return (means - means.mean(2, keepdim=True)) * (rows * columns / math.prod(tiles))
+
+
+def weighted(per_band: Tensor, weights: Tensor) -> Tensor:
+    return torch.tensordot(weights, per_band, 1)
+
+
+def stationary_covariance(sums: Sums, weights: Tensor, window: Tensor) -> Tensor:
+    """The covariance of the weighted score, were the errors alike all over the frame."""
+    crowding = window.pow(4).mean() / window.square().mean().square()
+    return weighted(sums.gram, weights.square() * sums.noise) * crowding
