@@ -17,18 +17,9 @@ from mizzle.execution.tensors import Value, as_tensor
 # The correlation from one interval to the next, and its prior. A dozen frames say little about it,
 # so the prior matters. Its weight at zero keeps intervals tight for a wind that does not drift,
 # and its long tail keeps them honest for one that does.
-PERSISTENCE = {
-    0.0: 0.75,
-    0.3: 0.02,
-    0.5: 0.03,
-    0.7: 0.04,
-    0.8: 0.05,
-    0.9: 0.06,
-    0.95: 0.035,
-    0.98: 0.015,
-}
+PERSISTENCE = {0.0: 0.82, 0.4: 0.02, 0.65: 0.03, 0.8: 0.04, 0.9: 0.055, 0.96: 0.035}
 # The chance that the components of a wind share one persistence.
-_SHARED = 0.8
+_SHARED = 0.9
 # The deviation of the log variability under its prior, and the most points in its quadrature.
 _LOG_SPREAD = 1.5
 _MAX_NODES = 160
@@ -46,8 +37,8 @@ class Fluctuations:
         count = len(times)
         self.log_persistence_weights = times.new_tensor(list(PERSISTENCE.values())).log()
         # The posterior of the log variability is about 1 / sqrt(2 count) wide.
-        nodes = min(_MAX_NODES, 1 + round(12 * _LOG_SPREAD * math.sqrt(count + 2) / 1.5))
-        standard = torch.linspace(-6, 6, nodes, dtype=times.dtype, device=times.device)
+        nodes = min(_MAX_NODES, round(7.5 * math.sqrt(count + 2)))
+        standard = torch.linspace(-4.5, 4.5, nodes, dtype=times.dtype, device=times.device)
         self.log_variability_weights = torch.log_softmax(-standard.square() / 2, 0)
         variability = typical_variability * torch.exp(_LOG_SPREAD * standard)
 

@@ -3,6 +3,7 @@
 from torch.distributions import constraints
 
 from mizzle.dist.base import Distribution
+from mizzle.dist.bounded import Censored, Flat, Ordered, Truncated, TruncatedNormal
 from mizzle.dist.continuous import (
     Beta, Cauchy, Chi2, Exponential, FisherSnedecor, Gamma, GeneralizedPareto, Gumbel, HalfCauchy,
     HalfNormal, InverseGamma, Kumaraswamy, Laplace, LogNormal, Normal, Pareto, StudentT, Uniform,
@@ -17,7 +18,7 @@ from mizzle.dist.multivariate import (
     Dirichlet, LKJCholesky, LowRankMultivariateNormal, MultivariateNormal,
 )
 
-__all__ = [
+__all__ = ["Censored", "Flat", "Ordered", "Truncated", "TruncatedNormal",
     "Bernoulli", "Beta", "Binomial", "Categorical", "Cauchy", "Chi2", "Dirichlet", "Distribution",
     "Exponential", "FisherSnedecor", "Gamma", "GeneralizedPareto", "Geometric", "Gumbel",
     "HalfCauchy", "HalfNormal", "InverseGamma", "Kumaraswamy", "LKJCholesky", "Laplace",

@@ -65,6 +65,10 @@ class Distribution:
     event_dim: int = 0
     # Whether the support moves with the parameters, as a uniform's does.
     moving_support: bool = False
+    # An improper distribution's draws come from a stand-in, and only serve as starting points.
+    proper: ClassVar[bool] = True
+    # Part point mass and part density, so that no engine can move through it.
+    only_observed: ClassVar[bool] = False
     # Whether `_log_prob` is already NaN for invalid parameters, which saves the checks.
     _checks_itself: ClassVar[bool] = False
 
@@ -154,8 +158,20 @@ class Distribution:
     def stddev(self) -> Tensor:
         return self.variance.sqrt()
 
+    @property
+    def has_cdf(self) -> bool:
+        return hasattr(torch.distributions, type(self).__name__) and (
+            self._torch_class.cdf is not torch.distributions.Distribution.cdf
+        )
+
     def cdf(self, value: Value) -> Tensor:
         return self._torch.cdf(as_tensor(value))  # type: ignore[no-any-return]
+
+    def log_tails(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The log probabilities of a draw below `value`, and of one above it."""
+        below = self.cdf(value)
+        tiny = torch.finfo(below.dtype).tiny
+        return below.clamp(min=tiny).log(), (1 - below).clamp(min=tiny).log()
 
     def icdf(self, value: Value) -> Tensor:
         return self._torch.icdf(as_tensor(value))  # type: ignore[no-any-return]
@@ -194,6 +210,10 @@ class Distribution:
         for valid in checks:
             log_prob = torch.where(valid, log_prob, -math.inf)
         return log_prob
+
+    def stand_in_log_prob(self, value: Tensor) -> Tensor:
+        """For an improper distribution, the log density of what `draw` returns."""
+        raise NotImplementedError
 
     def score_present(self, value: Tensor, missing: Missing) -> Tensor:
         """`score` for the entries that are not missing, with zero for the rest."""

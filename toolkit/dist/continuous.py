@@ -27,6 +27,17 @@ class Normal(Distribution):
         standard = (value - self.loc) / self.scale
         return torch.addcmul(-HALF_LOG_2PI - self.scale.log(), standard, standard, value=-0.5)
 
+    def log_tails(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        standard = (value - self.loc) / self.scale
+        return _log_normal_cdf(standard), _log_normal_cdf(-standard)
+
+
+def _log_normal_cdf(standard: Tensor) -> Tensor:
+    # torch.special.log_ndtr has no rule for vmap, and would run one row at a time.
+    size = torch.where(standard < 0, -standard, standard) * 0.5**0.5
+    log_tail = torch.log(torch.special.erfcx(size) / 2) - size.square()
+    return torch.where(standard < 0, log_tail, torch.log1p(-log_tail.exp()))
+
 
 class LogNormal(Distribution):
     _checks_itself = True
@@ -40,6 +51,10 @@ class LogNormal(Distribution):
     def _log_prob(self, value: Tensor) -> Tensor:
         logarithm = value.log()
         return Normal(self.loc, self.scale)._log_prob(logarithm) - logarithm
+
+    def log_tails(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        logarithm = value.clamp(min=torch.finfo(value.dtype).tiny).log()
+        return Normal(self.loc, self.scale).log_tails(logarithm)
 
 
 class HalfNormal(Distribution):

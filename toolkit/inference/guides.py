@@ -19,7 +19,7 @@ from mizzle.errors import ModelError, choices, listing
 from mizzle.execution.batching import Executor, Rows, finite_or_rejected
 from mizzle.execution.random import Key
 from mizzle.inference.search import Start
-from mizzle.program import transforms
+from mizzle.dist import transforms
 from mizzle.program.density import Density, free_layout, support_of
 from mizzle.program.results import to_dataset
 from mizzle.program.run import Context, Model

@@ -8,7 +8,7 @@ from torch import Tensor
 from mizzle.errors import ModelError, listing
 from mizzle.execution.batching import Rows
 from mizzle.execution.random import Key
-from mizzle.program import transforms
+from mizzle.dist import transforms
 from mizzle.program.layout import Layout
 from mizzle.program.site import Site
 from mizzle.program.tracing import Program, total
@@ -116,6 +116,12 @@ class Density:
         self.program.require_sites(run, self.layout.shapes)
         prior = [site.log_prob for site in run.sites.values() if site.kind == "latent"]
         likelihood = [site.log_prob for site in run.sites.values() if site.kind != "latent"]
+        for site in run.sites.values():
+            if site.kind == "latent" and site.distribution and not site.distribution.proper:
+                # Tempering must start from the distribution that the prior draws came from.
+                stand_in = site.distribution.stand_in_log_prob(site.value)
+                prior.append(stand_in)
+                likelihood.append(-stand_in)
         return [*prior, *run.log_jacobians], likelihood
 
     def count_failures(self, log_density: Tensor) -> Tensor:

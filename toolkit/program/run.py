@@ -13,7 +13,7 @@ from torch.distributions.constraints import Constraint
 from mizzle.dist.base import Shape
 from mizzle.errors import ModelError
 from mizzle.execution.tensors import PLACEMENT, Placement, Value, as_tensor
-from mizzle.program import transforms
+from mizzle.dist import transforms
 from mizzle.program.labels import Axes, Dims, check_name
 from mizzle.program.site import (
     Observed,

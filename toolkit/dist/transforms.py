@@ -12,25 +12,49 @@ _UNBOUNDED = (constraints.real, constraints.real_vector)
 _POSITIVE = (constraints.positive, constraints.nonnegative)
 
 
+class Increasing(Constraint):
+    """Vectors whose entries rise, and each satisfy `each`."""
+
+    event_dim = 1
+
+    def __init__(self, each: Constraint) -> None:
+        self.each = each
+        # The map onto values with only an upper bound runs downhill.
+        self.direction = -1 if isinstance(each, constraints.less_than) else 1
+
+    def check(self, value: Tensor) -> Tensor:
+        return (value.diff(dim=-1) >= 0).all(-1) & self.each.check(value).all(-1)  # type: ignore[no-any-return]
+
+
 def constrain(free: Tensor, constraint: Constraint) -> tuple[Tensor, Tensor | None]:
     """The constrained value, and the log Jacobian (None where it is zero)."""
-    # The two common cases skip torch's transform objects, which cost more than the arithmetic.
+    # The common cases skip torch's transform objects, which cost more than the arithmetic.
     if constraint in _UNBOUNDED:
         return free, None
     if constraint in _POSITIVE:
         return free.exp(), free
+    if isinstance(constraint, Increasing):
+        rising = torch.cat([free[..., :1], free[..., 1:].exp()], -1).cumsum(-1)
+        value, log_jacobian = constrain(constraint.direction * rising, constraint.each)
+        own = free[..., 1:].sum(-1)
+        return value, own if log_jacobian is None else own + log_jacobian.sum(-1)
+    if isinstance(constraint, constraints.greater_than | constraints.greater_than_eq):
+        return free.exp() + constraint.lower_bound, free
     transform = _transform(constraint)
     value = transform(free)
     return value, transform.log_abs_det_jacobian(free, value)
 
 
 def unconstrain(value: Tensor, constraint: Constraint) -> Tensor:
+    if isinstance(constraint, Increasing):
+        rising = constraint.direction * unconstrain(value, constraint.each)
+        return torch.cat([rising[..., :1], rising.diff(dim=-1).log()], -1)
     return _transform(constraint).inv(value)  # type: ignore[no-any-return]
 
 
 def free_shape(shape: Shape, constraint: Constraint) -> Shape:
     """The shape of the coordinates: a simplex of three has two."""
-    if constraint.event_dim == 0:
+    if constraint.event_dim == 0 or isinstance(constraint, Increasing):
         return shape  # Asking torch would import SymPy, which takes a third of a second.
     return tuple(_transform(constraint).inverse_shape(shape))
 
