@@ -27,7 +27,7 @@ def calibrate(run: RunFile, output: Path, *, progress: bool) -> None:
     options, settings = run.inference, dict(run.inference.model_extra or {})
     if ".py:" in str(settings.get("guide")):
         settings["guide"] = find_function(settings["guide"])
-    method = parse_method(options.method, settings) or "auto"
+    method = parse_method(options.method, settings)
     priors = {site: _prior(site, table) for site, table in run.priors.items()}
     function = find_function(run.model.name)
     files = find_files(run.observations.files) if run.observations.files else []

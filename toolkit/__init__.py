@@ -12,7 +12,14 @@ _HOMES = {
     "dynamics.simulation": ("simulate",),
     "errors": ("ConvergenceWarning", "DataError", "MizzleError", "ModelError", "SettingsError"),
     "inference.fitting": ("infer",),
+    "inference.choice": ("Auto",),
+    "inference.enumeration": ("Enumerate",),
     "inference.hmc": ("HMC",),
+    "inference.kalman": ("EKI", "EKS"),
+    "inference.metropolis": ("MH",),
+    "inference.nuts": ("NUTS",),
+    "inference.optimisation": ("MAP", "Laplace"),
+    "inference.prior_sampling": ("Importance", "Rejection"),
     "inference.smc": ("SMC",),
     "inference.svi": ("SVI",),
     "inference.tables": ("summary",),
@@ -26,16 +33,26 @@ _HOMES = {
 _SUBPACKAGES = ("dist", "models", "plots")
 
 __all__ = [
+    "EKI",
+    "EKS",
     "HMC",
+    "MAP",
+    "MH",
+    "NUTS",
     "SMC",
     "SVI",
+    "Auto",
     "ConvergenceWarning",
     "DataError",
     "Dynamics",
+    "Enumerate",
     "Grid",
+    "Importance",
+    "Laplace",
     "MizzleError",
     "ModelError",
     "Parameter",
+    "Rejection",
     "SettingsError",
     "condition",
     "data",
@@ -61,8 +78,15 @@ if TYPE_CHECKING:
     from mizzle.dynamics.grid import Grid
     from mizzle.dynamics.simulation import simulate
     from mizzle.errors import ConvergenceWarning, DataError, MizzleError, ModelError, SettingsError
+    from mizzle.inference.choice import Auto
+    from mizzle.inference.enumeration import Enumerate
     from mizzle.inference.fitting import infer
     from mizzle.inference.hmc import HMC
+    from mizzle.inference.kalman import EKI, EKS
+    from mizzle.inference.metropolis import MH
+    from mizzle.inference.nuts import NUTS
+    from mizzle.inference.optimisation import MAP, Laplace
+    from mizzle.inference.prior_sampling import Importance, Rejection
     from mizzle.inference.smc import SMC
     from mizzle.inference.svi import SVI
     from mizzle.inference.tables import summary

@@ -12,6 +12,10 @@ class ModelError(MizzleError, ValueError):
     """A model that cannot be run or fitted as it is written."""
 
 
+class GradientError(ModelError):
+    """A model whose gradient cannot be trusted, though its density can."""
+
+
 class DataError(MizzleError, ValueError):
     """Data or a file that cannot be used as it is."""
 

@@ -83,11 +83,13 @@ class MultivariateNormal(Distribution):
         return -0.5 * standard.square().sum(-1) - log_normaliser
 
     def score_present(self, value: Tensor, missing: Missing) -> Tensor:
-        mask = missing.mask
+        return _score_around_gaps(self.around_gaps(missing.mask), value, missing.mask)
+
+    def around_gaps(self, mask: Tensor) -> "MultivariateNormal":
+        """The marginal of the entries outside `mask`, with a standard normal for each inside."""
         gaps = mask[..., None] | mask[..., None, :]
         covariance = torch.where(gaps, torch.diag_embed(mask), self.covariance_matrix)
-        stand_in = MultivariateNormal(torch.where(mask, 0.0, self.loc), covariance)
-        return _score_around_gaps(stand_in, value, mask)
+        return MultivariateNormal(torch.where(mask, 0.0, self.loc), covariance)
 
 
 class LowRankMultivariateNormal(Distribution):

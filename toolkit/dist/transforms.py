@@ -1,5 +1,7 @@
 """Maps between a constrained value and the unbounded coordinates that engines work in."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.distributions import biject_to, constraints
@@ -7,6 +9,7 @@ from torch.distributions.constraints import Constraint
 
 from mizzle.dist.base import Shape
 from mizzle.errors import ModelError
+from mizzle.execution.tensors import as_tensor
 
 _UNBOUNDED = (constraints.real, constraints.real_vector)
 _POSITIVE = (constraints.positive, constraints.nonnegative)
@@ -33,6 +36,14 @@ def constrain(free: Tensor, constraint: Constraint) -> tuple[Tensor, Tensor | No
         return free, None
     if constraint in _POSITIVE:
         return free.exp(), free
+    if constraint.is_discrete:
+        # Each whole number owns the cell around it. Outside the support the model sees the
+        # nearest value, so that its indexing works, and the row scores minus infinity.
+        low, high = whole_number_bounds(constraint)
+        nearest = free.round()
+        value = nearest.nan_to_num(0.0).clamp(min=low)
+        value = value if high is None else value.clamp(max=high)
+        return value, torch.log((value == nearest).to(free.dtype))
     if isinstance(constraint, Increasing):
         rising = torch.cat([free[..., :1], free[..., 1:].exp()], -1).cumsum(-1)
         value, log_jacobian = constrain(constraint.direction * rising, constraint.each)
@@ -45,7 +56,16 @@ def constrain(free: Tensor, constraint: Constraint) -> tuple[Tensor, Tensor | No
     return value, transform.log_abs_det_jacobian(free, value)
 
 
+def whole_number_bounds(constraint: Constraint) -> tuple[Any, Any]:
+    """The least and greatest value of a discrete support; None if there is no greatest."""
+    if constraint is constraints.boolean:
+        return 0, 1
+    return getattr(constraint, "lower_bound", 0), getattr(constraint, "upper_bound", None)
+
+
 def unconstrain(value: Tensor, constraint: Constraint) -> Tensor:
+    if constraint.is_discrete:
+        return as_tensor(value)
     if isinstance(constraint, Increasing):
         rising = constraint.direction * unconstrain(value, constraint.each)
         return torch.cat([rising[..., :1], rising.diff(dim=-1).log()], -1)

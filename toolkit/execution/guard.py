@@ -17,7 +17,7 @@ import xarray as xr
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mizzle.errors import ModelError
+from mizzle.errors import GradientError
 from mizzle.execution import linalg
 from mizzle.execution.tensors import Placement, as_tensor, holds_tensor, is_batched
 
@@ -51,7 +51,7 @@ _BRANCHES = "branches on a drawn value. torch.where(condition, a, b) does the sa
 _NEEDS_ONE_DRAW = {Tensor.__bool__: _BRANCHES, Tensor.__int__: _TO_NUMBER, **_LOSES_GRADIENT}
 
 
-class LeftTorch(ModelError):
+class LeftTorch(GradientError):
     """A drawn value was used in a way that cannot be batched or differentiated."""
 
 

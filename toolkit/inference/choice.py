@@ -1,47 +1,120 @@
 """From a method's name to its settings, and the choice that "auto" makes."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-from mizzle.errors import SettingsError, choices
-from mizzle.inference.engine import Method
+from pydantic import Field
+
+from mizzle.errors import GradientError, SettingsError, choices
+from mizzle.execution.progress import Progress
+from mizzle.execution.random import Key
+from mizzle.inference.engine import Method, Outcome
+from mizzle.inference.enumeration import Enumerate, state_count
 from mizzle.inference.hmc import HMC
-from mizzle.inference.smc import SMC
+from mizzle.inference.kalman import EKI, EKS
+from mizzle.inference.metropolis import MH
+from mizzle.inference.nuts import NUTS
+from mizzle.inference.optimisation import MAP, Laplace
+from mizzle.inference.prior_sampling import Importance, Rejection
+from mizzle.inference.smc import MAX_SIZE, SMC
 from mizzle.inference.svi import SVI
 from mizzle.program.density import Density
 
-METHODS: dict[str, type[Method]] = {method.name: method for method in (HMC, SMC, SVI)}
 _LARGEST_FOR_SMC = 12
+_MOST_STATES = 2**16
+# SMC's moves at the posterior before HMC takes over.
+_PATIENCE = 100
 
 
-def parse_method(method: str | Method, settings: dict[str, Any]) -> Method | None:
-    """The method's settings, or None where the choice waits for the model."""
+class Auto(Method):
+    """Picks a method to suit the model, and tries a second if the first does not converge."""
+
+    name: ClassVar[str] = "auto"
+
+    ess: int = Field(1000, ge=1)
+
+    def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
+        (method, reason), *fallbacks = self._candidates(density, key)
+        progress.say(f"Using {method.name}, as {reason}.")
+        try:
+            outcome = _run(method, density, key, progress)
+        except GradientError as error:
+            if not fallbacks:
+                raise
+            progress.say(f"Using {fallbacks[0][0].name} instead. {error}")
+            return _run(fallbacks[0][0], density, key, progress)
+        for fallback, _ in fallbacks if outcome.problems else ():
+            progress.say(f"{method.name} did not converge, so trying {fallback.name}.")
+            try:
+                second = _run(fallback, density, key, progress)
+            except GradientError:
+                break
+            if not second.problems:
+                return second
+            outcome.problems.append(f"{fallback.name} was tried too. {second.problems[0]}")
+        return outcome
+
+    def _candidates(self, density: Density, key: Key) -> list[tuple[Method, str]]:
+        size = density.size
+        count = f"the model has {size:,} unknown{'s' * (size > 1)}"
+        particles = min(max(2048, self.ess // 8), 2**14) if density.batched else 1024
+        smc = SMC(
+            ess=self.ess, particles=particles, max_moves=_PATIENCE + 20 * self.ess // particles
+        )
+        if density.program.names("param"):
+            return [(SVI(), "the model has params to learn")]
+        if density.rounded:
+            few = state_count(density, key) <= _MOST_STATES / (1 if density.batched else 8)
+            if few and density.is_rounded.all():
+                return [
+                    (
+                        Enumerate(draws=max(20_000, self.ess)),
+                        "every combination of its discrete values can be added up",
+                    )
+                ]
+            mh = (MH(ess=self.ess), "the model has discrete sites that cannot be summed out")
+            return [(smc, mh[1]), mh] if size <= _LARGEST_FOR_SMC else [mh]
+        hmc = (HMC(ess=self.ess), count)
+        if size > MAX_SIZE // 8:
+            return [hmc]
+        if size > _LARGEST_FOR_SMC:
+            return [hmc, (SMC(ess=self.ess, particles=max(particles, 128 * size)), "")]
+        return [(smc, count), hmc]
+
+
+def _run(method: Method, density: Density, key: Key, progress: Progress) -> Outcome:
+    outcome = method.run(density, key.child(method.name), progress)
+    outcome.method = method
+    return outcome
+
+
+METHODS: dict[str, type[Method]] = {
+    method.name: method
+    for method in (
+        Auto,
+        Enumerate,
+        Rejection,
+        Importance,
+        MH,
+        HMC,
+        NUTS,
+        SMC,
+        SVI,
+        Laplace,
+        MAP,
+        EKI,
+        EKS,
+    )
+}
+
+
+def parse_method(method: str | Method, settings: dict[str, Any]) -> Method:
     if isinstance(method, Method):
         return type(method)(**{**dict(method), **settings})
-    if method == "auto":
-        if settings:
-            name = next(iter(settings))
-            owners = [key for key, kind in METHODS.items() if name in kind.model_fields]
-            hint = (
-                f"Name a method that has it: {' or '.join(owners)}."
-                if owners
-                else "No method has it."
-            )
-            raise SettingsError(f"Method 'auto' has no setting {name!r}. {hint}")
-        return None
     if not isinstance(method, str) or method not in METHODS:
-        raise SettingsError(
-            f"There is no method {method!r}. {choices(str(method), ['auto', *METHODS])}"
-        )
+        raise SettingsError(f"There is no method {method!r}. {choices(str(method), METHODS)}")
+    for name in settings.keys() - METHODS[method].model_fields.keys():
+        if owners := [key for key, kind in METHODS.items() if name in kind.model_fields]:
+            raise SettingsError(
+                f"Method {method!r} has no setting {name!r}. These have: {', '.join(owners)}."
+            )
     return METHODS[method](**settings)
-
-
-def choose_method(density: Density) -> tuple[Method, str]:
-    """A method that suits the model, and why."""
-    if density.program.names("param"):
-        return SVI(), "the model has params to learn"
-    if density.program.executor.mode == "single":
-        return SMC(particles=2048), "the model runs one draw at a time, perhaps with no gradient"
-    count = f"{density.size:,} unknown{'s' * (density.size > 1)}"
-    if density.size <= _LARGEST_FOR_SMC:
-        return SMC(), f"the model has only {count}"
-    return HMC(), f"the model has {count}"

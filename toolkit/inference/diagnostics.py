@@ -10,6 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+MAX_R_HAT = 1.01
+MIN_ESS = 400
+MAX_PARETO_K = 0.7
 _BLOCK_VALUES = 2**21
 
 
@@ -31,7 +34,7 @@ def _diagnose(draws: Tensor) -> ChainDiagnostics:
     scores, ordered = _normal_scores(halves)
     low, median, high = (_quantile(ordered, level) for level in (0.05, 0.5, 0.95))
     folded, _ = _normal_scores((halves - median).abs())
-    tails = torch.minimum(_ess((halves <= low).double()), _ess((halves <= high).double()))
+    tails = torch.fmin(_ess((halves <= low).double()), _ess((halves <= high).double()))
     return ChainDiagnostics(_ess(scores), tails, torch.fmax(_r_hat(scores), _r_hat(folded)))
 
 
@@ -96,9 +99,13 @@ def pareto_k(log_weights: Tensor) -> float:
     """The tail shape of importance weights. Above 0.7 the proposal misses too much."""
     ordered = log_weights.double().sort().values
     size = math.ceil(min(0.2 * len(ordered), 3 * math.sqrt(len(ordered))))
+    if len(ordered) < 25:
+        return math.inf
     if ordered[-1] - ordered[-size - 1] < 1e4 * torch.finfo(log_weights.dtype).eps ** 0.75:
         return 0.0  # The weights are equal but for rounding: the proposal is exact.
     excess = torch.exp(ordered[-size:] - ordered[-1]) - torch.exp(ordered[-size - 1] - ordered[-1])
+    if excess[int(size / 4 + 0.5) - 1] == 0 and excess[-1] == excess[-2]:
+        return 0.0  # The weights take a few values only, so they have no tail.
     # Zhang and Stephens (2009): the posterior mean over a grid of inverse scales.
     points = 30 + int(math.sqrt(size))
     steps = torch.arange(points, dtype=excess.dtype, device=excess.device) + 0.5

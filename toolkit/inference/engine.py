@@ -24,12 +24,18 @@ class Outcome:
     # Reasons not to trust the fit, each with what to try.
     problems: list[str] = field(default_factory=list)
     groups: dict[str, xr.Dataset] = field(default_factory=dict)
+    # One row of the unbounded form of the params that were learned.
+    params: Rows = field(default_factory=dict)
+    # The method that ran, where another chose it.
+    method: "Method | None" = None
 
 
 class Method(Settings):
     """The settings of one inference method."""
 
     name: ClassVar[str]
+    needs_gradient: ClassVar[bool] = False
+    point_estimate: ClassVar[bool] = False
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
         raise NotImplementedError

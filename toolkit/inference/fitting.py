@@ -8,16 +8,16 @@ from typing import Any
 import torch
 import xarray as xr
 
-from mizzle.errors import ConvergenceWarning, listing
+from mizzle.errors import ConvergenceWarning, ModelError, listing
 from mizzle.execution.batching import DEFAULT_MEMORY
 from mizzle.execution.progress import Progress
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import Placement
-from mizzle.inference.choice import choose_method, parse_method
+from mizzle.inference.choice import parse_method
 from mizzle.inference.engine import Method, Outcome
 from mizzle.io.storage import provenance
 from mizzle.program.density import Density
-from mizzle.program.results import check_names, observed_data, to_dataset
+from mizzle.program.results import check_names, observed_data, pointwise_log_likelihood, to_dataset
 from mizzle.program.run import Context, Model
 from mizzle.program.tracing import Program
 
@@ -32,14 +32,15 @@ def infer(
     device: str | torch.device = "cpu",
     dtype: str | torch.dtype = "float64",
     memory: int = DEFAULT_MEMORY,
+    log_likelihood: bool = False,
     progress: bool = True,
     **settings: Any,
 ) -> xr.DataTree:
     """The posterior of `model`'s unobserved sites, in ArviZ's layout.
 
-    `method` is "auto", "hmc", "smc" or "svi", or a settings object such as `mz.HMC(chains=128)`.
+    `method` is a name such as "auto", "hmc" or "svi", or a settings object such as `mz.NUTS(chains=8)`.
     Other keyword arguments are settings of that method. `memory` is the budget, in bytes, for one
-    block of draws. A fit that should not be trusted gives a `ConvergenceWarning`, and keeps the
+    block of draws. With `log_likelihood`, the group of that name scores each observation. A fit that should not be trusted gives a `ConvergenceWarning`, and keeps the
     reasons in `fit.attrs["problems"]`.
     """
     chosen = parse_method(method, settings)
@@ -47,27 +48,30 @@ def infer(
     program = Program.inspect(model, Context(placement), key, memory)
     check_names(program)
     density = Density(program, key)
-    if chosen is None:
-        chosen, reason = choose_method(density)
-        shown.say(f"Using {chosen.name}, as {reason}.")
+    program.warn_if_slow(density.executor)
+    if chosen.needs_gradient and density.rounded:
+        raise ModelError(
+            f"{chosen.name} follows gradients, but these discrete sites cannot be summed out of a "
+            f"continuous posterior: {listing(density.rounded)}. Use method='mh' or 'enumerate'."
+        )
     _remark_on(program, chosen)
 
     with torch.no_grad():
         outcome = chosen.run(density, key.child(chosen.name), shown)
-    failures = int(density.failures)
+    chosen = outcome.method or chosen
+    evaluations, failures = density.tally.tolist()
     report = ", ".join(f"{name} {value:.6g}" for name, value in _rounded(outcome).items())
     shown.say(f"{chosen.name} finished: {report}.")
     if failures:
-        shown.say(
-            f"The model failed in {failures:,} of {density.evaluations:,} runs, which were rejected."
-        )
+        shown.say(f"The model failed in {failures:,} of {evaluations:,} runs, which were rejected.")
 
     attrs = {
         "method": chosen.name,
+        "point_estimate": int(chosen.point_estimate),
         "converged": int(not outcome.problems),
         "problems": "\n".join(outcome.problems),
         **outcome.diagnostics,
-        "evaluations": density.evaluations,
+        "evaluations": evaluations,
         "failed_evaluations": failures,
         "seed": key.seed,
         "settings": json.dumps(
@@ -78,6 +82,10 @@ def infer(
         **provenance(),
     }
     fit = _assemble(program, outcome, attrs)
+    if log_likelihood:
+        fit["log_likelihood"] = pointwise_log_likelihood(
+            program, outcome.values, outcome.shape, outcome.params
+        )
     warn_of_problems(fit)
     return fit
 
@@ -95,7 +103,7 @@ def _remark_on(program: Program, method: Method) -> None:
         logger.warning("Every observation is missing at these sites: %s.", listing(empty))
     if not program.names("observed", "factor"):
         logger.warning("Nothing is observed, so the posterior is the prior. See mz.condition.")
-    if program.names("param") and method.name != "svi":
+    if program.names("param") and method.name not in ("auto", "svi"):
         logger.warning(
             "Only svi learns params. These keep their initial values: %s.",
             listing(program.names("param")),

@@ -14,13 +14,14 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from mizzle.dist.continuous import HALF_LOG_2PI
+from mizzle.dist import transforms
 from mizzle.errors import ModelError, choices, listing
 from mizzle.execution.batching import Executor, Rows, finite_or_rejected
 from mizzle.execution.random import Key
 from mizzle.inference.search import Start
-from mizzle.dist import transforms
-from mizzle.program.density import Density, free_layout, support_of
+from mizzle.inference.weighting import Gaussian, gaussian_draws
+from mizzle.program.density import Density, free_layout
+from mizzle.program.discrete import discrete_names
 from mizzle.program.results import to_dataset
 from mizzle.program.run import Context, Model
 from mizzle.program.tracing import Program, total
@@ -45,9 +46,7 @@ class Guide(Protocol):
         self, learned: Tensor, params: Tensor, count: int, generator: torch.Generator
     ) -> Estimate: ...
 
-    def draw(
-        self, learned: Tensor, params: Tensor, count: int, generator: torch.Generator
-    ) -> tuple[Rows, Tensor]:
+    def draw(self, learned: Tensor, params: Tensor, count: int, key: Key) -> tuple[Rows, Tensor]:
         """The latent and deterministic sites, and the log of posterior over guide at each draw."""
 
     def report(self, learned: Tensor) -> xr.Dataset: ...
@@ -58,8 +57,8 @@ class Params:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.layout = free_layout(program, "param")
-        self._supports = {name: support_of(program.sites[name]) for name in self.layout.shapes}
+        self.layout = free_layout(program, program.names("param"))
+        self._supports = {name: program.sites[name].support for name in self.layout.shapes}
         free = {
             name: transforms.unconstrain(program.sites[name].value, support)[None]
             for name, support in self._supports.items()
@@ -106,28 +105,19 @@ class GaussianGuide:
             factor = factor.diag()
         self.initial = torch.cat([mean, factor.flatten()])
 
-    def _parts(self, learned: Tensor) -> tuple[Tensor, Tensor]:
+    def gaussian(self, learned: Tensor) -> Gaussian:
         size = self.density.size
-        return learned[:size], learned[size:].view(size, size) if self.full_rank else learned[size:]
-
-    def _place(self, learned: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The points for standard normal `noise`, and the guide's log density there."""
-        mean, factor = self._parts(learned)
-        points = mean + (noise @ factor.T if self.full_rank else noise * factor)
-        log_scale = (factor.diagonal() if self.full_rank else factor).log().sum()
-        return points, -0.5 * noise.square().sum(1) - log_scale - len(mean) * HALF_LOG_2PI
-
-    def _noise(self, count: int, generator: torch.Generator) -> Tensor:
-        options = self.density.placement.options
-        return torch.randn(count, self.density.size, generator=generator, **options)
+        return Gaussian(
+            learned[:size], learned[size:].view(size, size) if self.full_rank else learned[size:]
+        )
 
     def estimate(
         self, learned: Tensor, params: Tensor, count: int, generator: torch.Generator
     ) -> Estimate:
-        mean, factor = self._parts(learned)
-        half = self._noise(math.ceil(count / 2), generator)
+        mean, factor = gaussian = self.gaussian(learned)
+        half = gaussian.noise(math.ceil(count / 2), generator)
         noise = torch.cat([half, -half])
-        points, log_guide = self._place(learned, noise)
+        points, log_guide = gaussian.place(noise)
         rows = self.params.rows(params, len(noise))
         log_joint, gradient, slopes = self.density.gradient_with_params(points, rows)
         valid = log_joint.isfinite()
@@ -139,11 +129,14 @@ class GaussianGuide:
         unit = 1 - (1 - 0.5**0.5) * (torch.diag(torch.ones_like(mean)) if self.full_rank else 1)
 
         def move(step: Tensor) -> Tensor:
-            shift, change = self._parts(step)
+            shift, change = self.gaussian(step)
             change = change * unit
             if not self.full_rank:
                 return torch.cat([mean + factor * shift, factor * change.exp()])
-            relative = change.tril(-1) + change.diagonal().exp().diag()
+            shear = change.tril(-1)
+            # Many modest entries can add up to a change that no one of them would make.
+            shear = shear / (2 * shear.norm(dim=1, keepdim=True)).clamp(min=1)
+            relative = shear + change.diagonal().exp().diag()
             return torch.cat([mean + factor @ shift, (factor @ relative).flatten()])
 
         return Estimate(
@@ -153,16 +146,14 @@ class GaussianGuide:
             move,
         )
 
-    def draw(
-        self, learned: Tensor, params: Tensor, count: int, generator: torch.Generator
-    ) -> tuple[Rows, Tensor]:
-        points, log_guide = self._place(learned, self._noise(count, generator))
-        rows = self.params.rows(params, count)
-        return self.density.values(points, rows), self.density.log_density(points, rows) - log_guide
+    def draw(self, learned: Tensor, params: Tensor, count: int, key: Key) -> tuple[Rows, Tensor]:
+        return gaussian_draws(
+            self.density, self.gaussian(learned), self.params.rows(params, 1), count, key
+        )
 
     def report(self, learned: Tensor) -> xr.Dataset:
         density = self.density
-        mean, factor = self._parts(learned)
+        mean, factor = self.gaussian(learned)
         labels = [
             name + (str(list(index)) if index else "")
             for name, shape in density.layout.shapes.items()
@@ -203,11 +194,11 @@ class WrittenGuide:
         )
 
     def _check_against_model(self) -> None:
-        wanted, drawn = self.model.names("latent"), self.guide.names("latent")
+        wanted, drawn = list(self.density.layout.shapes), self.guide.names("latent")
         for name in drawn:
             if name not in wanted:
                 raise ModelError(
-                    f"The guide samples {name!r}, which is not an unobserved site of the model. "
+                    f"The guide samples {name!r}, which is not a continuous, unobserved site of the model. "
                     + choices(name, wanted)
                 )
             ours, theirs = self.guide.sites[name], self.model.sites[name]
@@ -217,9 +208,9 @@ class WrittenGuide:
                     f"Site {name!r} has shape {tuple(theirs.value.shape)} and dims {theirs.dims} "
                     f"in the model, but {tuple(ours.value.shape)} and {ours.dims} in the guide."
                 )
-        free_layout(self.guide, "latent")
         faults = {
             "does not sample these sites of the model": [n for n in wanted if n not in drawn],
+            "must draw continuous values for": discrete_names(self.guide),
             "may not observe or weigh": self.guide.names("observed", "factor"),
             "needs its own names for these params": [
                 n for n in self.guide.names("param") if n in self.model.sites
@@ -236,18 +227,14 @@ class WrittenGuide:
         scoring = {self._SCORING + name: value for name, value in own.items()}
         return {**own, **scoring, **self.params.rows(params, count)}
 
-    def _one_draw(self, row: Rows, generator: torch.Generator, *, keep: bool = False) -> Rows:
+    def _one_draw(self, row: Rows, generator: torch.Generator) -> Rows:
         sites = self.guide.run(free=row, generator=generator).sites
         values = {name: sites[name].value for name in self.density.layout.shapes}
         scoring = {name: row[self._SCORING + name] for name in self.own.layout.shapes}
-        runs = (
-            self.model.run(free=row, values=values, fixed=True, score=True),
-            self.guide.run(free=scoring, values=values, fixed=True, score=True),
-        )
-        log_joint, log_guide = (total(s.log_prob for s in run.sites.values()) for run in runs)
-        names = self.model.names("latent", "deterministic") if keep else []
-        kept = {self._SCORING + name: runs[0].sites[name].value for name in names}
-        return {"objective": log_joint - log_guide, **kept}
+        scored = self.guide.run(free=scoring, values=values, fixed=True, score=True).sites
+        log_guide = total(site.log_prob for site in scored.values())
+        drawn = {self._SCORING + name: value for name, value in values.items()}
+        return {"objective": self.density.log_joint(row, values) - log_guide, **drawn}
 
     def estimate(
         self, learned: Tensor, params: Tensor, count: int, generator: torch.Generator
@@ -274,17 +261,12 @@ class WrittenGuide:
             lambda step: learned + scale * (step if mixing is None else mixing @ step),
         )
 
-    def draw(
-        self, learned: Tensor, params: Tensor, count: int, generator: torch.Generator
-    ) -> tuple[Rows, Tensor]:
-        inputs = self._inputs(learned, params, count)
-        rows = dict(
-            self.executor.map(lambda row: self._one_draw(row, generator, keep=True), inputs, count)
-        )
-        log_weights = finite_or_rejected(rows.pop("objective"))
-        return {
-            name.removeprefix(self._SCORING): value for name, value in rows.items()
-        }, log_weights
+    def draw(self, learned: Tensor, params: Tensor, count: int, key: Key) -> tuple[Rows, Tensor]:
+        generator, inputs = key.generator(learned.device), self._inputs(learned, params, count)
+        rows = self.executor.map(lambda row: self._one_draw(row, generator), inputs, count)
+        values = {name: rows[self._SCORING + name] for name in self.density.layout.shapes}
+        recorded = self.density.complete(self.params.rows(params, count), values, count, key)
+        return recorded, finite_or_rejected(rows["objective"])
 
     def report(self, learned: Tensor) -> xr.Dataset:
         return self.own.report(learned)

@@ -1,8 +1,6 @@
-"""One Hamiltonian transition of many chains at once."""
+"""What the Hamiltonian kernels share: their state, their tuning and the leapfrog step."""
 
-import math
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,10 +8,8 @@ from torch import Tensor
 from mizzle.inference.metric import Metric
 from mizzle.program.density import Density
 
-_DIVERGENT_ERROR = 1000.0
-# Each chain scales the step by its own factor in this range, which breaks up periodic orbits
-# and lets it into corners that the usual step is too long for.
-_JITTER = (0.5, 1.25)
+DIVERGENT_ERROR = 1000.0
+Record = TypeVar("Record", bound=tuple[Tensor, ...])
 
 
 class Chains(NamedTuple):
@@ -25,6 +21,7 @@ class Chains(NamedTuple):
 class Tuning(NamedTuple):
     metric: Metric
     step_size: float
+    # The length of a path; for NUTS, the most that it may take.
     steps: int
 
 
@@ -33,50 +30,58 @@ class Transition(NamedTuple):
     acceptance: Tensor
     diverged: Tensor
     energy: Tensor
+    steps: Tensor
     # The acceptance just before a path ran into a region where the model fails. A shorter step
     # would not have saved such a path, so this is what the step size adapts to.
     accuracy: Tensor
 
 
-def transition(
-    density: Density,
-    chains: Chains,
-    tuning: Tuning,
-    generator: torch.Generator,
-    watch: Callable[[Tensor, Tensor], None] | None = None,
-) -> Transition:
-    """Leapfrog, then accept or reject. `watch` sees the points and acceptance after each step."""
-    metric, options = tuning.metric, density.placement.options
-    momentum = torch.randn(chains.points.shape, generator=generator, **options)
-    jitter, threshold = torch.rand(2, len(momentum), generator=generator, **options)
-    step = tuning.step_size * (_JITTER[0] + (_JITTER[1] - _JITTER[0]) * jitter[:, None])
+class Phase(NamedTuple):
+    """A point on a path. Momentum and force are in the metric's round coordinates."""
 
-    initial_energy = 0.5 * momentum.square().sum(1) - chains.log_density
-    last_error = torch.full_like(initial_energy, math.inf)
-    alive = torch.ones_like(initial_energy, dtype=torch.bool)
-    points, force = chains.points, metric.force(chains.gradient)
-    for _ in range(tuning.steps):
-        momentum = torch.addcmul(momentum, step, force, value=0.5)
-        points = torch.addcmul(points, step, metric.velocity(momentum))
-        # A path that has ended waits at its start, so the model never sees runaway values.
-        points = torch.where(alive[:, None], points, chains.points)
-        log_density, gradient = density.gradient(points)
-        force = metric.force(gradient)
-        momentum = torch.addcmul(momentum, step, force, value=0.5)
-        error = 0.5 * momentum.square().sum(1) - log_density - initial_energy
-        last_error = torch.where(alive & log_density.isfinite(), error, last_error)
-        alive = alive & (error < _DIVERGENT_ERROR)
-        if watch is not None:
-            watch(points, torch.where(alive, torch.exp(-error.clamp(min=0)), 0.0))
+    points: Tensor
+    log_density: Tensor
+    gradient: Tensor
+    momentum: Tensor
+    force: Tensor
 
-    accuracy = torch.exp(-last_error.clamp(min=0)).nan_to_num(0.0)
-    acceptance = torch.where(alive, accuracy, 0.0)
-    accepted = threshold < acceptance
-    moved = Chains(
-        torch.where(accepted[:, None], points, chains.points),
-        torch.where(accepted, log_density, chains.log_density),
-        torch.where(accepted[:, None], gradient, chains.gradient),
+    @classmethod
+    def kick(cls, chains: Chains, metric: Metric, generator: torch.Generator) -> "Phase":
+        points = chains.points
+        momentum = torch.randn(
+            points.shape, generator=generator, dtype=points.dtype, device=points.device
+        )
+        return cls(*chains, momentum, metric.force(chains.gradient))
+
+    @property
+    def chains(self) -> Chains:
+        return Chains(self.points, self.log_density, self.gradient)
+
+    @property
+    def energy(self) -> Tensor:
+        return 0.5 * self.momentum.square().sum(1) - self.log_density
+
+
+def leapfrog(density: Density, metric: Metric, phase: Phase, step: Tensor) -> Phase:
+    """One step of each chain, by its own `step`, which has shape (chain, 1)."""
+    momentum = torch.addcmul(phase.momentum, step, phase.force, value=0.5)
+    points = torch.addcmul(phase.points, step, metric.velocity(momentum))
+    log_density, gradient = density.gradient(points)
+    force = metric.force(gradient)
+    return Phase(
+        points, log_density, gradient, torch.addcmul(momentum, step, force, value=0.5), force
     )
-    diverged = last_error.isfinite() & (last_error >= _DIVERGENT_ERROR)
-    energy = initial_energy + torch.where(accepted, last_error, 0.0)
-    return Transition(moved, acceptance, diverged, energy, accuracy)
+
+
+def jittered(step_size: float, like: Tensor, generator: torch.Generator) -> Tensor:
+    """A step for each chain. Their spread breaks up periodic orbits, and opens narrow corners."""
+    shares = torch.rand(len(like), 1, generator=generator, dtype=like.dtype, device=like.device)
+    return 1.25 * step_size * shares ** (1 / 3)
+
+
+def select(condition: Tensor, chosen: Record, otherwise: Record) -> Record:
+    """Each chain's entries from `chosen` where `condition` holds, and from `otherwise` elsewhere."""
+    pairs = zip(chosen, otherwise, strict=True)
+    return type(chosen)(
+        *(torch.where(condition[:, None] if a.ndim > 1 else condition, a, b) for a, b in pairs)
+    )

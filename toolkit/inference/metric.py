@@ -1,13 +1,26 @@
 """The linear change of coordinates that makes a posterior look round to HMC."""
 
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
-# Up to this many unknowns the metric is dense. Past it, it is diagonal plus low rank.
-MAX_DENSE_SIZE = 256
+from mizzle.errors import SettingsError
+
+# "auto" is dense up to `_DENSE_BY_DEFAULT` unknowns, and diagonal plus low rank past that.
+MetricKind: TypeAlias = Literal["auto", "diagonal", "dense", "low_rank"]
+MAX_DENSE_SIZE = 4096
+_DENSE_BY_DEFAULT = 512
 _LOW_RANK_DRAWS = 192
+
+
+def check_metric(kind: MetricKind, size: int) -> None:
+    if kind == "dense" and size > MAX_DENSE_SIZE:
+        raise SettingsError(
+            f"A dense metric takes at most {MAX_DENSE_SIZE:,} unknowns, and the model has "
+            f"{size:,}. Use metric='low_rank'."
+        )
 
 
 @dataclass(frozen=True)
@@ -23,37 +36,38 @@ class Metric:
         return cls(scale, scale.new_zeros(len(scale), 0), scale.new_zeros(0))
 
     @classmethod
-    def from_factor(cls, factor: Tensor) -> "Metric":
+    def from_factor(cls, factor: Tensor, kind: MetricKind) -> "Metric":
+        if kind == "diagonal":
+            return cls.diagonal(1 / torch.linalg.inv(factor).norm(dim=0))
         scale = factor.norm(dim=1)
         axes, stretch, _ = torch.linalg.svd(factor / scale[:, None])
         return cls(scale, axes, stretch)
 
     @classmethod
-    def estimate(cls, points: Tensor, gradients: Tensor, fallback: "Metric") -> "Metric":
+    def estimate(cls, points: Tensor, gradients: Tensor, *, kind: MetricKind) -> "Metric | None":
         """The geometric mean of the draws' covariance and the inverse of their gradients'.
 
         For a Gaussian this is exact with one more draw than unknowns, wherever the draws lie,
-        so it works long before the chains have mixed.
+        so it works long before the chains have mixed. None if some variable never moved.
         """
         dtype = points.dtype
         points, gradients = ((x - x.mean(0)).double() for x in (points, gradients))
         scale = (points.square().sum(0) / gradients.square().sum(0)) ** 0.25
         if not (scale.isfinite() & (scale > 0)).all():
-            return fallback
+            return None
+        if kind == "diagonal":
+            return cls.diagonal(scale.to(dtype))
         points, gradients = points / scale, gradients * scale
 
         basis = None
-        if len(scale) > MAX_DENSE_SIZE:
+        if kind == "low_rank" or (kind == "auto" and len(scale) > _DENSE_BY_DEFAULT):
             # As many draws as keep the basis under 2**24 values.
             kept = min(_LOW_RANK_DRAWS, 2**23 // len(scale))
             basis = torch.linalg.qr(torch.cat([points[-kept:], gradients[-kept:]]).T).Q
             points, gradients = points @ basis, gradients @ basis
-        # The ridge is one pseudo-draw of the diagonal estimate, weak enough to keep thin ridges.
-        ridge = (
-            1e-9 * points.square().mean() * len(points)
-            if len(points) > 4 * points.shape[1]
-            else 1e-3 * points.square().mean()
-        )
+        # With few draws, directions that they do not span fall back on the diagonal estimate.
+        plenty = len(points) > 4 * points.shape[1]
+        ridge = (1e-9 * len(points) if plenty else 1e-3) * points.square().mean()
         identity = torch.eye(points.shape[1], dtype=points.dtype, device=points.device)
         spread, steepness = (x.T @ x + ridge * identity for x in (points, gradients))
         root, inverse_root = _powers(steepness, 0.5, -0.5)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mizzle.execution.linalg import log_diagonal
 
-_EM_STEPS = 8
+_EM_STEPS = 6
 _FREEDOMS = (3.0, 6.0, 12.0, 30.0)
 
 
@@ -38,7 +38,8 @@ class Mixture:
                 mixture = cls._from_shares(points, shares * weights[:, None], weights)
                 distances = mixture.standardise(points).square().sum(-1)
                 shares = torch.softmax(mixture._log_parts(distances, _FREEDOMS[-1]), 1)
-        distances = mixture.standardise(points).square().sum(-1)
+        else:
+            distances = mixture.standardise(points).square().sum(-1)
 
         def score(freedom: float) -> float:
             return float((weights * mixture._log_parts(distances, freedom).logsumexp(1)).sum())
@@ -82,8 +83,8 @@ class Mixture:
 
     def propose(
         self, points: Tensor, step: Tensor, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor]:
-        """New points, and the log of the ratio that corrects the Metropolis test for them.
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """New points, and the mixture's log density at the old points and at the new.
 
         The move is Crank-Nicolson within a component, and leaves the mixture unchanged. At a
         `step` of 1 it is an independent draw, which can cross between peaks; near 0 it is a
@@ -111,7 +112,7 @@ class Mixture:
         proposed = _pick(self.means[:, :, None] + moved[:, None] @ self.factors.mT, destination)
 
         new_parts = self._log_parts(self.standardise(proposed).square().sum(-1), self.freedom)
-        return proposed, parts.logsumexp(1) - new_parts.logsumexp(1)
+        return proposed, parts.logsumexp(1), new_parts.logsumexp(1)
 
 
 def _choose(log_weights: Tensor, options: dict[str, Any]) -> Tensor:

@@ -19,7 +19,6 @@ from mizzle.program.density import Density
 
 # Past this many unknowns Hessians cost more than they save, and engines start from prior draws.
 MAX_NEWTON_SIZE = 256
-_MAX_STEPS = 50
 _NEWTON_LENGTHS = (3.0, 1.0, 0.5, 0.2)
 _TRUST_RADII = (3.0, 1.0, 0.3, 0.1, 1e-2, 1e-3, 1e-5)
 # Peaks with less than this share of the largest one's mass are left out.
@@ -33,7 +32,9 @@ class Peak:
     point: Tensor
     # Any square root of the covariance: point + factor @ noise is a draw.
     factor: Tensor
+    log_density: float
     log_mass: float
+    reached: bool
 
 
 @dataclass(frozen=True)
@@ -50,46 +51,55 @@ class _Climb:
     log_density: Tensor
     factors: Tensor
     climbing: Tensor
+    # A step that gains less log density than this ends a climb.
+    tolerance: float
+    max_steps: int
     steps: int = 0
 
     @property
     def done(self) -> bool:
-        return self.steps >= _MAX_STEPS or not self.climbing.any()
+        return self.steps >= self.max_steps or not self.climbing.any()
 
     @property
     def status(self) -> Status:
         return Status("search", None, f"log density {float(self.log_density.max()):.1f}")
 
 
-def check_model(
-    density: Density, key: Key, count: int = 64, at_least: int = 4
-) -> tuple[Tensor, Tensor]:
-    """Prior draws that work, best first, and their log densities. Checks the gradient at them."""
+def best_draws(density: Density, key: Key, at_least: int = 4, *, gradient: bool = True) -> Tensor:
+    """Prior draws for which the model works, best first. With `gradient`, checks it there."""
+    count = max(at_least, min(2048 if density.batched else 256, 2**22 // density.size))
     draws, prior, likelihood, _ = valid_prior_draws(
         density, count, key.child("pilot"), at_least=at_least
     )
-    log_density, order = (prior + likelihood).sort(descending=True)
-    check_gradient(density, draws[order], key)
-    return draws[order], log_density
+    draws = draws[(prior + likelihood).argsort(descending=True)]
+    if gradient:
+        check_gradient(density, draws, key)
+    return draws
 
 
 def find_start(density: Density, key: Key, progress: Progress, at_least: int = 4) -> Start:
-    size, batched = density.size, density.program.executor.mode != "single"
-    count = max(at_least, min(2048 if batched else 256, 2**22 // size))
-    draws, log_density = check_model(density, key, count, at_least)
-    if size > MAX_NEWTON_SIZE:
+    draws = best_draws(density, key, at_least)
+    if density.size > MAX_NEWTON_SIZE:
         return Start(draws, [])
-
-    climbers = min(len(draws), max(2, min(24, 384 // (size + 1))) if batched else 4)
-    identity = torch.eye(size, **density.placement.options)
-    state = _Climb(
-        draws[:climbers],
-        log_density[:climbers],
-        identity.expand(climbers, size, size),
-        torch.ones(climbers, dtype=torch.bool, device=draws.device),
-    )
-    peaks = _distinct_peaks(drive(partial(_newton_step, density), state, key, progress))
+    peaks = climb(density, draws, key, progress)
     return Start(draws, peaks if _is_roughly_gaussian(density, peaks[0], key) else [])
+
+
+def climb(
+    density: Density,
+    draws: Tensor,
+    key: Key,
+    progress: Progress,
+    tolerance: float = 0.02,
+    max_steps: int = 50,
+) -> list[Peak]:
+    """The distinct peaks that the first few `draws` lead to, largest first."""
+    size = density.size
+    points = draws[: max(2, min(24, 384 // (size + 1))) if density.batched else 4]
+    factors = torch.eye(size, **density.placement.options).expand(len(points), size, size)
+    climbing = torch.ones(len(points), dtype=torch.bool, device=points.device)
+    state = _Climb(points, density.log_density(points), factors, climbing, tolerance, max_steps)
+    return _distinct_peaks(drive(partial(_newton_step, density), state, key, progress))
 
 
 def _newton_step(density: Density, state: _Climb, _: Key) -> _Climb:
@@ -120,13 +130,13 @@ def _newton_step(density: Density, state: _Climb, _: Key) -> _Climb:
 
     log_density = state.log_density.index_copy(0, active, best.maximum(state.log_density[active]))
     # A climber stops at its peak, or when at this pace it would never catch the leader.
-    hopeful = best + gain * (_MAX_STEPS - state.steps) > log_density.max() - 10 - density.size
+    hopeful = best + gain * (state.max_steps - state.steps) > log_density.max() - 10 - density.size
     return replace(
         state,
         points=state.points.index_copy(0, active, torch.where(gain[:, None] > 0, chosen, points)),
         log_density=log_density,
         factors=state.factors.index_copy(0, active, factors),
-        climbing=state.climbing.index_copy(0, active, (gain > 0.02) & hopeful),
+        climbing=state.climbing.index_copy(0, active, (gain > state.tolerance) & hopeful),
         steps=state.steps + 1,
     )
 
@@ -152,7 +162,15 @@ def _distinct_peaks(state: _Climb) -> list[Peak]:
         distances = (torch.linalg.solve_ex(p.factor, point - p.point).result.norm() for p in peaks)
         settled = not peaks or not state.climbing[index]
         if settled and all(distance > 3 for distance in distances):
-            peaks.append(Peak(point, state.factors[index], float(log_mass[index])))
+            peaks.append(
+                Peak(
+                    point,
+                    state.factors[index],
+                    float(state.log_density[index]),
+                    float(log_mass[index]),
+                    not state.climbing[index],
+                )
+            )
     peaks.sort(key=lambda peak: -peak.log_mass)
     return [p for p in peaks if math.exp(p.log_mass - peaks[0].log_mass) > _NEGLIGIBLE_MASS]
 
@@ -165,3 +183,25 @@ def _is_roughly_gaussian(density: Density, peak: Peak, key: Key) -> bool:
     falls = (log_density[0] - log_density[1:])[log_density[1:].isfinite()]
     # For a Gaussian the mean fall is half the number of unknowns.
     return len(falls) > 0 and bool(falls.quantile(0.8) < 10 + 5 * density.size)
+
+
+def starting_points(density: Density, start: Start, count: int, key: Key) -> Tensor:
+    """Points shared out over all the peaks, so that R-hat shows it if chains never meet."""
+    indices = torch.arange(count, device=start.draws.device)
+    if not start.peaks:
+        return start.draws[indices % len(start.draws)]
+    peaks = [start.peaks[index % len(start.peaks)] for index in range(count)]
+    generator = key.generator(indices.device)
+    noise = torch.randn(count, density.size, generator=generator, **density.placement.options)
+    centres = torch.stack([peak.point for peak in peaks])
+    offsets = torch.stack([peak.factor @ row for peak, row in zip(peaks, noise, strict=True)])
+    # Each takes the widest offset that has not fallen far below its peak.
+    trials = centres + centres.new_tensor([1.0, 0.5, 0.1, 0.0])[:, None, None] * offsets
+    heights = density.log_density(trials.flatten(0, 1)).view(4, count)
+    return trials[(heights >= heights[-1] - 5 - density.size).int().argmax(0), indices]
+
+
+def missed_peaks(others: int) -> list[str]:
+    """The problem, if any, with an approximation that covers one peak and leaves `others`."""
+    message = f"The search found {others + 1} peaks, and the fit covers one. Use method='smc'."
+    return [message] if others > 0 else []

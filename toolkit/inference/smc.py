@@ -1,8 +1,8 @@
 """Sequential Monte Carlo, from the prior to the posterior by adaptive tempering.
 
 Several runs go side by side. They share their temperatures but never a particle, so the spread
-between them measures the Monte Carlo error. Each half of the runs is moved by a proposal fitted
-to the other half, which keeps a particle from shaping its own move.
+between them measures the Monte Carlo error. That spread cannot show a lag behind the temperature
+that all runs share, so at the end the particles move on until they have stopped drifting.
 """
 
 import math
@@ -20,40 +20,36 @@ from mizzle.execution.progress import Progress, Status
 from mizzle.execution.random import Key
 from mizzle.inference.diagnostics import ess_between_runs
 from mizzle.inference.engine import Method, Outcome
-from mizzle.inference.proposal import Mixture
+from mizzle.inference.population import GOOD_LEAP_RATE, Population
 from mizzle.program.checks import valid_prior_draws
 from mizzle.program.density import Density
 
 MAX_SIZE = 512
-MIN_ESS = 400
 _MAX_STAGES = 500
-_MAX_COMPONENTS = 16
-_MOVES_BETWEEN_FITS = 8
-# Particles move until their correlation with where they were is this low: on the way, and last.
-_MEMORY, _FINAL_MEMORY = 0.3, 0.05
+_MOVES_BETWEEN_FITS = 4
+# Particles move until their correlation with where they were is this low: on the way, and at the end.
+_MEMORY, _FINAL_MEMORY = 0.45, 0.2
+# A shift of the mean by this many standard errors is drift: for a variable, and for the likelihood.
+_DRIFT, _LIKELIHOOD_DRIFT = 3.7, 2.5
 
 
 @dataclass(frozen=True)
-class _Particles:
-    points: Tensor  # run, particle, variable
-    log_prior: Tensor
-    log_likelihood: Tensor
-    log_evidence: Tensor  # run
+class Tempering:
+    population: Population
     temperature: float = 0.0
     stages: int = 0
-    moves: int = 0
-    unmixed_stages: int = 0
-    components: int = 1
-    # How often an independent proposal is accepted, and the step of a local one.
-    leap_rate: float = 1.0
-    step: float = 0.5
-
-    @property
-    def done(self) -> bool:
-        return self.temperature == 1 or self.stages == _MAX_STAGES
+    # The moves in the last cycle at the posterior, and in all of them.
+    cycle: int = 0
+    final_moves: int = 0
+    settled: bool = False
+    # Copies of the population once it has settled, which are the draws.
+    kept: tuple[Population, ...] = ()
+    done: bool = False
 
     @property
     def status(self) -> Status:
+        if self.temperature == 1:
+            return Status("smc", 1.0, f"at the posterior, move {self.final_moves}")
         # Temperatures grow about geometrically, so their share of 1 would look stuck at zero.
         fraction = 1 / (1 - math.log10(max(self.temperature, 1e-300)))
         return Status("smc", fraction, f"stage {self.stages}, temperature {self.temperature:.2g}")
@@ -62,107 +58,135 @@ class _Particles:
 class SMC(Method):
     """Tempered SMC. It needs no gradient, weighs separate peaks, and gives the evidence.
 
-    `particles` is the total, shared between `runs`. At each stage the temperature rises until
-    the weights are worth `kept_share` of them.
+    `particles` is the total, shared between `runs`. At each stage the temperature rises until the
+    weights are worth `kept_share` of them. At the posterior the particles are kept again and again,
+    with moves between, until every ESS reaches `ess` or they have made `max_moves` moves there.
     """
 
     name: ClassVar[str] = "smc"
 
-    particles: int = Field(4096, ge=64, le=2**24)
-    runs: int = Field(16, ge=4, multiple_of=2)
+    particles: int = Field(2048, ge=64, le=2**24)
+    runs: int = Field(32, ge=4, multiple_of=2)
+    ess: int = Field(1000, ge=1)
     kept_share: float = Field(0.5, gt=0, lt=1)
-    max_moves: int = Field(100, ge=1)
+    max_moves: int = Field(500, ge=1)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
+        return self.outcome(density, self.temper(density, key, progress), key)
+
+    def temper(self, density: Density, key: Key, progress: Progress) -> Tempering:
         each = math.ceil(self.particles / self.runs)
-        if each < 16 or density.size > MAX_SIZE:
+        if each < 8 or density.size > MAX_SIZE:
             raise SettingsError(
-                f"SMC needs 16 or more particles a run and at most {MAX_SIZE} unknowns, but has "
+                f"SMC needs 8 or more particles a run and at most {MAX_SIZE} unknowns, but has "
                 f"{each} and {density.size:,}. Add particles, or use method='hmc'."
             )
-        count, program = each * self.runs, density.program
-        program.require_room(program.names("latent", "deterministic"), count)
-        *drawn, share = valid_prior_draws(density, count, key.child("prior"), at_least=count // 2)
+        count = each * self.runs
+        density.require_room(max(count, self.ess))
+        *drawn, _ = valid_prior_draws(density, count, key.child("prior"), at_least=count // 2)
         # Each run gets its own share of the draws that worked, repeated to fill it.
         own = max(1, len(drawn[0]) // self.runs)
         runs, places = (torch.arange(n, device=drawn[0].device) for n in (self.runs, each))
-        index = (runs[:, None] * own + places % own) % len(drawn[0])
-        evidence = torch.full((self.runs,), math.log(share), **density.placement.options)
-        points, prior, likelihood = (part[index] for part in drawn)
-        state = _Particles(points, prior, likelihood, evidence)
-        state = drive(partial(self._stage, density), state, key.child("stages"), progress)
-        return self._outcome(density, state)
+        points, prior, likelihood = (
+            part[(runs[:, None] * own + places % own) % len(part)] for part in drawn
+        )
+        state = Tempering(Population(points, prior, likelihood))
+        return drive(partial(self._step, density), state, key.child("stages"), progress)
 
-    def _stage(self, density: Density, state: _Particles, key: Key) -> _Particles:
-        generator = key.generator(state.points.device)
-        rise = _next_rise(state.log_likelihood, 1 - state.temperature, self.kept_share)
-        last = rise == 1 - state.temperature
-        log_weights = rise * state.log_likelihood
-        weights = log_weights.softmax(1)
-        mixture = _cross_fit(state, weights, generator)
-        survivors = _systematic_resample(weights, generator)
+    def _step(self, density: Density, state: Tempering, key: Key) -> Tempering:
+        generator = key.generator(density.placement.device)
+        if state.temperature == 1:
+            return self._cycle(density, state, generator)
+        population, left = state.population, 1 - state.temperature
+        rise = _next_rise(population.log_likelihood, left, self.kept_share)
+        weights = (rise * population.log_likelihood).softmax(1)
+        population = population.refitted(generator, weights).resampled(weights, generator)
+        state = replace(state, population=population, stages=state.stages + 1)
+        if rise == left or state.stages == _MAX_STAGES:
+            return self._cycle(density, replace(state, temperature=1.0), generator)
+        temperature = state.temperature + rise
+        population, _ = _shuffle(density, population, temperature, _MEMORY, 1, 24, generator)
+        return replace(state, population=population, temperature=temperature)
+
+    def _cycle(self, density: Density, state: Tempering, generator: torch.Generator) -> Tempering:
+        """Moves at the posterior. Each cycle that shows drift makes the next twice as long."""
+        before = state.population
+        if state.final_moves and not (state.settled and before.leap_rate > GOOD_LEAP_RATE):
+            before = before.refitted(generator)
+        fewest, most = 1 if state.settled else 2 * state.cycle, self.max_moves - state.final_moves
+        memory = _MEMORY if state.settled else _FINAL_MEMORY
+        after, forgot = _shuffle(
+            density, before, 1.0, memory, max(fewest, 1), min(most, max(fewest, 60)), generator
+        )
+        moves = after.moves - before.moves
+        # Where leaps often fail a lag closes slowly, and takes a longer look to rule out.
+        looked = (
+            after.leap_rate > GOOD_LEAP_RATE
+            or (state.cycle and moves * after.leap_rate > 3)
+            or moves >= 100
+        )
+        settled = state.settled or bool(forgot and looked and not _drifted(before, after))
+        kept = (*state.kept, after) if state.settled else (after,)
         state = replace(
             state,
-            points=state.points.take_along_dim(survivors[..., None], 1),
-            log_prior=state.log_prior.gather(1, survivors),
-            log_likelihood=state.log_likelihood.gather(1, survivors),
-            log_evidence=state.log_evidence + log_weights.logsumexp(1) - math.log(weights.shape[1]),
-            temperature=1.0 if last else state.temperature + rise,
-            stages=state.stages + 1,
+            population=after,
+            cycle=moves,
+            final_moves=state.final_moves + moves,
+            settled=settled,
+            kept=kept,
+        )
+        draws = len(kept) * after.log_prior.numel()
+        # Asking for more draws than the ESS keeps a lucky estimate from ending the run.
+        enough = (
+            settled
+            and draws >= 1.5 * self.ess
+            and float(self._ess(density, state).min()) >= self.ess
+        )
+        full = draws + after.log_prior.numel() > density.room
+        return replace(state, done=enough or moves >= most or (settled and full))
+
+    @staticmethod
+    def _ess(density: Density, state: Tempering) -> Tensor:
+        points = density.as_reported(torch.cat([kept.points for kept in state.kept], 1))
+        ess = ess_between_runs(points)
+        return torch.where(
+            ess.isnan() & density.is_rounded, points.shape[:2].numel(), ess.nan_to_num(0.0)
         )
 
-        origin = _features(state)
-        for move in range(1, self.max_moves + 1):
-            state = _move(density, state, mixture, generator)
-            memory = float((origin * _features(state)).mean(0).max())
-            if memory < (_FINAL_MEMORY if last else _MEMORY) + 2 / math.sqrt(len(origin)):
-                return state
-            if move % _MOVES_BETWEEN_FITS == 0:
-                mixture = _cross_fit(
-                    state, torch.full_like(weights, 1 / weights.shape[1]), generator
-                )
-        return replace(state, unmixed_stages=state.unmixed_stages + (memory > 0.6))
-
-    def _outcome(self, density: Density, state: _Particles) -> Outcome:
-        ess = ess_between_runs(state.points).nan_to_num(0.0)
-        evidence = state.log_evidence.double()
-        log_evidence = evidence.logsumexp(0) - math.log(self.runs)
-        problems = []
-        if state.temperature < 1:
+    def outcome(self, density: Density, state: Tempering, key: Key) -> Outcome:
+        ess, problems = self._ess(density, state), []
+        if not state.settled:
             problems.append(
-                f"Tempering reached only {state.temperature:.2g} of 1 in {_MAX_STAGES} stages. "
-                "Check that the prior allows values that fit the data."
+                f"The particles had not settled after {state.final_moves} moves at the posterior. "
+                "Raise `particles` or `max_moves`, or try method='hmc'."
             )
-        if ess.min() < MIN_ESS:
+        if ess.min() < self.ess:
             problems.append(
                 f"The runs disagree: the ESS of {density.layout.name_of(int(ess.argmin()))!r} is "
-                f"{ess.min():.0f}, short of {MIN_ESS}. Raise `particles`, or try method='hmc'."
-            )
-        if state.unmixed_stages:
-            problems.append(
-                f"In {state.unmixed_stages} of {state.stages} stages the particles hardly moved, "
-                "so the posterior may be too narrow. Raise `max_moves`, or try method='hmc'."
+                f"{ess.min():.0f}, short of {self.ess}. Raise `particles`, or try method='hmc'."
             )
         diagnostics = {
             "ess": float(ess.min()),
-            "log_evidence": float(log_evidence),
-            "log_evidence_error": float((evidence - log_evidence).exp().std() / self.runs**0.5),
             "stages": state.stages,
-            "moves": state.moves,
+            "moves": state.population.moves,
         }
-        stats = {"lp": state.log_prior + state.log_likelihood}
-        values = density.values(state.points.flatten(0, 1))
-        return Outcome(values, (self.runs, state.points.shape[1]), stats, diagnostics, problems)
+        if density.proper:
+            evidence = state.population.log_evidence()
+            diagnostics["log_evidence"] = float(evidence.mean())
+            diagnostics["log_evidence_error"] = float(evidence.std() / self.runs**0.5)
+        points = torch.cat([kept.points for kept in state.kept], 1)
+        stats = {"lp": torch.cat([kept.log_prior + kept.log_likelihood for kept in state.kept], 1)}
+        values = density.values(points.flatten(0, 1), key)
+        return Outcome(values, (self.runs, points.shape[1]), stats, diagnostics, problems)
 
 
 def _next_rise(log_likelihood: Tensor, most: float, kept_share: float) -> float:
-    """The largest rise in temperature that leaves the weights worth `kept_share` of the particles."""
-    relative = log_likelihood.double() - log_likelihood.amax(1, keepdim=True)
+    """The largest rise in temperature whose weights are worth `kept_share` of the particles."""
+    relative = log_likelihood.double().flatten() - log_likelihood.max()
 
     def acceptable(rise: float) -> bool:
         weights = torch.exp(rise * relative)
-        ess = weights.sum(1).square() / weights.square().sum(1)
-        return float(ess.mean()) >= kept_share * relative.shape[1]
+        return float(weights.sum().square() / weights.square().sum()) >= kept_share * len(weights)
 
     if acceptable(most):
         return most
@@ -173,60 +197,42 @@ def _next_rise(log_likelihood: Tensor, most: float, kept_share: float) -> float:
     return math.exp(low)
 
 
-def _systematic_resample(weights: Tensor, generator: torch.Generator) -> Tensor:
-    runs, count = weights.shape
-    offset = torch.rand(runs, 1, generator=generator, dtype=weights.dtype, device=weights.device)
-    thresholds = (torch.arange(count, device=weights.device) + offset) / count
-    return torch.searchsorted(weights.cumsum(1), thresholds).clamp(max=count - 1)
+def _shuffle(
+    density: Density,
+    population: Population,
+    temperature: float,
+    memory: float,
+    fewest: int,
+    most: int,
+    generator: torch.Generator,
+) -> tuple[Population, bool]:
+    """Move the particles until they have forgotten where they were, and say whether they did."""
+    origin = _standardised(population.features())
+    for move in range(1, most + 1):
+        population = population.moved(density, temperature, generator)
+        if move >= fewest:
+            correlation = (origin * _standardised(population.features())).mean(0).max()
+            if correlation < memory + 2 / math.sqrt(len(origin)):
+                return population, True
+        if move % _MOVES_BETWEEN_FITS == 0:
+            population = population.refitted(generator)
+    return population, False
 
 
-def _halves(per_particle: Tensor) -> Tensor:
-    return per_particle.reshape(2, -1, *per_particle.shape[2:])
-
-
-def _cross_fit(state: _Particles, weights: Tensor, generator: torch.Generator) -> Mixture:
-    points, weights = _halves(state.points).flip(0), _halves(weights).flip(0)
-    stride = max(1, points.shape[1] // (2048 + 64 * points.shape[2]))
-    points, weights = points[:, ::stride], weights[:, ::stride]
-    return Mixture.fit(points, weights / weights.sum(1, keepdim=True), state.components, generator)
-
-
-def _features(state: _Particles) -> Tensor:
-    """Each variable and the likelihood, standardised, with outliers reined in."""
-    features = torch.cat([state.points, state.log_likelihood[..., None]], -1).flatten(0, 1)
-    for clip in (True, False):
-        features = (features - features.mean(0)) / features.std(0)
-        features = features.nan_to_num(0.0).clamp(-2.5, 2.5) if clip else features.nan_to_num(0.0)
+def _standardised(features: Tensor) -> Tensor:
+    """Zero mean and unit variance over all particles, with outliers reined in first."""
+    features = features.flatten(0, 1)
+    for limit in (2.5, math.inf):
+        features = (
+            ((features - features.mean(0)) / features.std(0)).nan_to_num(0.0).clamp(-limit, limit)
+        )
     return features
 
 
-def _move(
-    density: Density, state: _Particles, mixture: Mixture, generator: torch.Generator
-) -> _Particles:
-    """One Metropolis move of every particle: a leap for some, a local step for the others."""
-    shape, options = state.log_prior.shape, density.placement.options
-    kind, threshold = torch.rand(2, *shape, generator=generator, **options)
-    leaps = kind < min(max(5 * state.leap_rate, 0.1), 0.95)
-    step = torch.where(leaps, 1.0, torch.full_like(kind, state.step))
-    proposed, correction = mixture.propose(_halves(state.points), _halves(step), generator)
-    proposed = proposed.view(state.points.shape)
-    prior, likelihood = (term.view(shape) for term in density.log_terms(proposed.flatten(0, 1)))
-    gain = prior - state.log_prior + state.temperature * (likelihood - state.log_likelihood)
-    accepted = threshold.log() < gain + correction.view(shape)
-
-    leap_rate = float((accepted & leaps).sum() / leaps.sum().clamp(min=1))
-    local_rate = float((accepted & ~leaps).sum() / (~leaps).sum().clamp(min=1))
-    affordable = min(_MAX_COMPONENTS, max(1, shape.numel() // (64 * (density.size + 2))))
-    return replace(
-        state,
-        points=torch.where(accepted[..., None], proposed, state.points),
-        log_prior=torch.where(accepted, prior, state.log_prior),
-        log_likelihood=torch.where(accepted, likelihood, state.log_likelihood),
-        moves=state.moves + 1,
-        # Leaps that often fail call for a richer mixture at the next fit.
-        components=min(2 * mixture.means.shape[1], affordable)
-        if leap_rate < 0.5
-        else state.components,
-        leap_rate=leap_rate,
-        step=min(state.step * math.exp(2 * (local_rate - 0.3)), 0.9),
-    )
+def _drifted(before: Population, after: Population) -> bool:
+    """Whether the mean or the spread of anything has changed by more than the runs differ."""
+    both = torch.cat([before.features(), after.features()], 1)
+    standard = _standardised(both).view(len(both), 2, -1, both.shape[-1])
+    change = torch.cat([standard.abs(), standard], -1).mean(2).diff(dim=1)[:, 0]
+    errors = (change.mean(0) / change.std(0)).nan_to_num(0.0).abs() * math.sqrt(len(change))
+    return bool(errors.max() > _DRIFT or errors[-1] > _LIKELIHOOD_DRIFT)

@@ -16,20 +16,18 @@ from mizzle.errors import ModelError, SettingsError
 from mizzle.execution.driver import drive
 from mizzle.execution.progress import Progress, Status
 from mizzle.execution.random import Key
-from mizzle.inference.diagnostics import pareto_k
 from mizzle.inference.engine import Method, Outcome
 from mizzle.inference.guides import Estimate, GaussianGuide, Guide, Params, WrittenGuide
-from mizzle.inference.search import check_model, find_start
+from mizzle.inference.search import best_draws, find_start, missed_peaks
+from mizzle.inference.weighting import approximate_draws, reweighted
 from mizzle.program.density import Density
 
-MAX_PARETO_K = 0.7
 MAX_FULL_RANK_SIZE = 2048
 _FULL_RANK_BY_DEFAULT = 100
 _FIRST_WINDOW = 15
 # Gradients are cut off at this many natural units.
 _CLIP = 2.0
 _MOMENTUM = 0.5
-_TOLERATED_FAILURES = 0.01
 
 
 @dataclass(frozen=True)
@@ -59,6 +57,12 @@ class _Ascent:
     # Grows while a gradient stays at the clip, so that a start far from the answer is soon left.
     gain: Tensor
     losses: tuple[float, ...] = ()
+    # Where the last step began, and the lowest median ELBO that would not count as an overshoot.
+    retreat: tuple[Tensor, Tensor, float] | None = None
+    # The share of `rate` in use. It halves at an overshoot and recovers slowly.
+    caution: float = 1.0
+    # Steps for which the gradient has kept its direction. Momentum builds with them.
+    streak: int = 0
     converged: bool = False
     done: bool = False
 
@@ -71,11 +75,13 @@ class SVI(Method):
     """Fit `guide` by maximising the ELBO, then take `draws` draws from it.
 
     The guide is a function, or a Gaussian in the unbounded coordinates: "mean_field", "full_rank",
-    or "auto" for full rank up to 100 unknowns. The fit stops when both its drift and its noise are
+    or "auto". That is full rank up to 100 unknowns, and its draws are corrected towards the exact
+    posterior by importance resampling where the weights can be trusted. The fit stops when both its drift and its noise are
     under `tolerance` of the guide's own width.
     """
 
     name: ClassVar[str] = "svi"
+    needs_gradient: ClassVar[bool] = True
 
     guide: Literal["auto", "mean_field", "full_rank"] | Callable[[], Any] = "auto"
     particles: int = Field(128, ge=2, le=2**20)
@@ -84,8 +90,8 @@ class SVI(Method):
     max_steps: int = Field(5000, ge=1)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
-        program, params = density.program, Params(density.program)
-        program.require_room(program.names("latent", "deterministic"), self.draws)
+        params = Params(density.program)
+        density.require_room(self.draws)
         guide, rate, problems = self._guide(density, params, key, progress)
         ones = torch.ones_like(torch.cat([guide.initial, params.initial]))
         units = 0.1 * torch.where(params.initial == 0, 1.0, params.initial.abs())
@@ -98,10 +104,21 @@ class SVI(Method):
                 f"The guide was still moving after {self.max_steps} steps. Raise `max_steps` or "
                 "`particles`."
             )
-        outcome = self._draw(guide, state, key, problems)
+        outcome = approximate_draws(
+            partial(guide.draw, state.learned, state.params), self.draws, key
+        )
+        if self.guide == "auto" and isinstance(guide, GaussianGuide):
+            rows = params.rows(state.params, 1)
+            if better := reweighted(density, guide.gaussian(state.learned), self.draws, key, rows):
+                own = outcome.diagnostics
+                better.diagnostics |= {"guide_pareto_k": own["pareto_k"], "elbo": own["elbo"]}
+                outcome = better
+        outcome.diagnostics["steps"] = len(state.losses)
+        outcome.problems += problems
         loss = xr.Dataset({"loss": ("step", np.array(state.losses))})
         outcome.groups = {"guide": guide.report(state.learned), "optimisation": loss}
         if len(params.initial):
+            outcome.params = params.rows(state.params, 1)
             outcome.groups["parameters"] = params.report(state.params)
         return outcome
 
@@ -110,7 +127,7 @@ class SVI(Method):
     ) -> tuple[Guide, float, list[str]]:
         if callable(self.guide):
             written = WrittenGuide(density, params, self.guide, key)
-            check_model(density, key.child("start"))
+            best_draws(density, key.child("start"))
             return written, 0.5, []
         size = density.size
         full_rank = self.guide == "full_rank" or (
@@ -122,15 +139,13 @@ class SVI(Method):
                 f"has {size:,}. Use guide='mean_field'."
             )
         start = find_start(density, key.child("start"), progress)
-        problems = []
-        if len(start.peaks) > 1:
-            problems.append(
-                f"The search found {len(start.peaks)} peaks, and the guide covers one. "
-                "Use method='smc'."
-            )
         # A factor with more rows than there are particles is estimated too roughly for long steps.
         rate = min(0.5, self.particles / (4 * size)) if full_rank else 0.5
-        return GaussianGuide(density, params, start, full_rank=full_rank), rate, problems
+        return (
+            GaussianGuide(density, params, start, full_rank=full_rank),
+            rate,
+            missed_peaks(len(start.peaks) - 1),
+        )
 
     def _step(self, guide: Guide, state: _Ascent, key: Key) -> _Ascent:
         def estimate_at(params: Tensor) -> Estimate:
@@ -140,6 +155,21 @@ class SVI(Method):
 
         estimate = estimate_at(state.params)
         valid = estimate.elbo.isfinite()
+        low, middle, high = estimate.elbo.quantile(
+            estimate.elbo.new_tensor([0.25, 0.5, 0.75]), interpolation="higher"
+        ).tolist()
+        if state.retreat is not None and middle < state.retreat[2]:
+            learned, params, _ = state.retreat
+            return replace(
+                state,
+                learned=learned,
+                params=params,
+                retreat=None,
+                caution=state.caution / 3,
+                streak=0,
+                velocity=0 * state.velocity,
+                gain=torch.ones_like(state.gain),
+            )
         if not valid.any():
             raise ModelError(
                 f"At step {len(state.losses)} the model or its gradient failed for every draw of "
@@ -153,11 +183,15 @@ class SVI(Method):
         gradient = torch.cat([estimate.gradient, estimate.model_gradient * units])
 
         onward = gradient * state.velocity > 0
-        pressing = gradient.abs() > _CLIP
+        pressing = (gradient.abs() > _CLIP) & (state.caution > 0.5)
         gain = torch.where(pressing, state.gain * torch.where(onward, 1.3, 0.3), 1.0).clamp(min=1)
         carried = torch.where(onward | (state.gain == 1), state.velocity, 0.0)
-        velocity = _MOMENTUM * carried + (1 - _MOMENTUM) * gradient.clamp(-_CLIP, _CLIP)
-        own, shared = (state.rate * gain * velocity).split([len(state.learned), len(state.params)])
+        streak = state.streak + 1 if gradient @ state.velocity > 0 and (gain == 1).all() else 0
+        momentum = max(_MOMENTUM, streak / (streak + 3)) if streak or not state.streak else 0.0
+        velocity = momentum * carried + (1 - _MOMENTUM) * gradient.clamp(-_CLIP, _CLIP)
+        own, shared = (state.caution * state.rate * gain * velocity).split(
+            [len(state.learned), len(state.params)]
+        )
         state = replace(
             state,
             learned=estimate.move(own),
@@ -166,6 +200,9 @@ class SVI(Method):
             window=state.window.add(torch.cat([state.learned, state.params]), gradient),
             velocity=velocity,
             gain=gain,
+            streak=streak,
+            caution=min(1.0, 1.05 * state.caution),
+            retreat=(state.learned, state.params, middle - 1 - 2 * (high - low)),
             losses=(*state.losses, -float(estimate.elbo[valid].mean())),
         )
         if state.window.steps == state.window.length or len(state.losses) == self.max_steps:
@@ -180,9 +217,9 @@ class SVI(Method):
         )
         jitter = (squares - drift.square()).clamp(min=0).sqrt()
         noise = jitter / math.sqrt(window.steps)
-        drifting = bool((drift.abs() > self.tolerance + 2 * noise).any())
+        drifting = bool((drift.abs() > self.tolerance + 3 * noise).any())
         # Large jitter biases the mean of the iterates, so the rate must fall until it is small.
-        calm = float(jitter.max()) * state.rate < 0.15
+        calm = float(jitter.max()) * state.rate * state.caution < 0.15
         converged = not drifting and calm and float(noise.square().mean().sqrt()) < self.tolerance
         converged = (
             converged and float(noise.max()) < 3 * self.tolerance and window.steps >= _FIRST_WINDOW
@@ -196,40 +233,6 @@ class SVI(Method):
             window.length if not settling else math.ceil(window.length * (1.2 if drifting else 2))
         )
         return replace(state, rate=rate, window=_Window(length))
-
-    def _draw(self, guide: Guide, state: _Ascent, key: Key, problems: list[str]) -> Outcome:
-        def draw(count: int, label: str) -> tuple[Any, Tensor]:
-            generator = key.child(label).generator(state.learned.device)
-            return guide.draw(state.learned, state.params, count, generator)
-
-        values, log_weights = draw(self.draws, "draws")
-        share = float(log_weights.isfinite().double().mean())
-        if share < 0.1:
-            raise ModelError(
-                "The model fails for most draws of the fitted guide. Use method='smc'."
-            )
-        if share < 1:
-            values, log_weights = draw(math.ceil(1.2 * self.draws / share) + 100, "more draws")
-            kept = torch.nonzero(log_weights.isfinite())[: self.draws, 0]
-            values, log_weights = {k: v[kept] for k, v in values.items()}, log_weights[kept]
-        if share < 1 - _TOLERATED_FAILURES:
-            problems.append(
-                f"The model fails for {1 - share:.0%} of the guide's draws, which biases the fit. "
-                "Give the guide the posterior's support, or use method='smc'."
-            )
-        shape = pareto_k(log_weights)
-        if shape > MAX_PARETO_K:
-            problems.append(
-                f"Pareto k is {shape:.2f}, above {MAX_PARETO_K}: the guide misses part of the "
-                "posterior, and its intervals are probably too narrow. Use method='hmc' or 'smc'."
-            )
-        diagnostics = {
-            "pareto_k": shape,
-            "elbo": float(log_weights.mean()),
-            "steps": len(state.losses),
-        }
-        stats = {"log_weight": log_weights}
-        return Outcome(values, (1, len(log_weights)), stats, diagnostics, problems)
 
 
 def _refine_units(

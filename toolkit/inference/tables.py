@@ -19,7 +19,8 @@ def summary(
     """A row for each posterior quantity: mean, deviation, median and central `interval`.
 
     The diagnostics suit the method: bulk ESS, tail ESS and R-hat for chains; the ESS from the
-    spread between runs for particles; Pareto k for a variational fit.
+    spread between runs for particles; Pareto k for an approximation. A point estimate has no
+    spread, and gets the one column `estimate`.
     """
     if "posterior" not in getattr(fit, "children", ()):
         raise DataError("summary takes a result of mz.infer, with a group 'posterior'.")
@@ -38,18 +39,22 @@ def _describe(array: xr.DataArray, fit: xr.DataTree, interval: float) -> pd.Data
     array = array.transpose("chain", "draw", ...)
     draws = np.array(array, dtype=np.float64).reshape(*array.shape[:2], -1)
     pooled = draws.reshape(-1, draws.shape[-1])
-    columns = {"mean": pooled.mean(0), "sd": pooled.std(0, ddof=1)}
+    # A site in a branch of the model is NaN in the draws that did not take it.
+    present = ~np.isnan(pooled) | np.isnan(pooled).all(0)
+    columns = {"mean": pooled.mean(0, where=present), "sd": pooled.std(0, where=present)}
+    quantiles = np.quantile if present.all() else np.nanquantile
     levels = (0.5 - interval / 2, 0.5, 0.5 + interval / 2)
-    for level, quantile in zip(levels, np.quantile(pooled, levels, axis=0), strict=True):
+    for level, quantile in zip(levels, quantiles(pooled, levels, axis=0), strict=True):
         columns[f"{100 * level:.6g}%"] = quantile
 
-    method = fit.attrs.get("method")
-    if method == "hmc":
+    if fit.attrs.get("point_estimate"):
+        columns = {"estimate": pooled[0]}
+    elif "r_hat" in fit.attrs:
         found = chain_diagnostics(torch.from_numpy(draws))
         columns |= {name: value.numpy() for name, value in found._asdict().items()}
-    elif method == "smc":
+    elif len(draws) > 1:
         columns["ess"] = ess_between_runs(torch.from_numpy(draws)).numpy()
-    elif "pareto_k" in fit.attrs:
+    if "pareto_k" in fit.attrs:
         columns["pareto_k"] = fit.attrs["pareto_k"]
 
     axes = [array.get_index(dim).astype(str) for dim in array.dims[2:]]

@@ -1,23 +1,37 @@
-"""Tuning HMC from all chains together, in windows that double until the chains mix within one."""
+"""Tuning a Hamiltonian kernel from all chains, in windows that double until they mix within one."""
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from mizzle.execution.progress import Status
 from mizzle.execution.random import Key
+from mizzle.inference.chains import MIXED_R_HAT, trapped_chains
 from mizzle.inference.diagnostics import split_r_hat
-from mizzle.inference.hamiltonian import Chains, Tuning, transition
-from mizzle.inference.metric import Metric
-from mizzle.inference.search import Start
+from mizzle.inference.hamiltonian import Chains, Transition, Tuning
+from mizzle.inference.metric import Metric, MetricKind
+from mizzle.inference.search import Start, starting_points
 from mizzle.program.density import Density
 
-_MIXED_R_HAT = 1.2
+# The shortest window that can show whether the chains mix.
+_TELLING_WINDOW = 10
 # Transitions after the last change of metric, in which only the step size moves.
-_SETTLING = 6
-_CAUTIOUS_ACCEPTANCE = 0.95
+_SETTLING = 4
+_CAUTIOUS_ACCEPTANCE = 0.92
+# The path lengths that are compared, as shares of the best so far. Paths run to the last of them.
+_SHARES = (0.25, 0.35, 0.5, 0.7, 1.0, 1.25, 1.6)
+
+
+@dataclass(frozen=True)
+class Plan:
+    transition: Callable[..., Transition]
+    metric: MetricKind
+    max_transitions: int
+    max_steps: int
+    tunes_length: bool
 
 
 @dataclass(frozen=True)
@@ -25,47 +39,43 @@ class Warmup:
     chains: Chains
     tuning: Tuning
     target_acceptance: float
-    max_transitions: int
-    max_steps: int
     window: int
     # The duration of the most efficient path so far.
     duration: float = 1.5
     count: int = 0
+    mixed: bool = False
+    # About how many transitions a chain needs to forget where it was.
+    mixing_time: int = 0
     settling: bool = False
     done: bool = False
     history: tuple[Chains, ...] = ()
-    # For each leapfrog step of each transition in the window: how far it had moved each variable.
-    jumps: tuple[Tensor, ...] = field(default=())
+    # For each transition of the window and each of `_SHARES`: the steps, the duration, the jumps.
+    jumps: tuple[Tensor, ...] = ()
     divergences: int = 0
 
     @property
     def status(self) -> Status:
-        tuning = self.tuning
-        detail = f"transition {self.count}, {tuning.steps} steps of {tuning.step_size:.2g}"
-        return Status("hmc warm-up", None, detail)
+        return Status("warm-up", None, f"transition {self.count}, step {self.tuning.step_size:.2g}")
 
 
-def initial_chains(density: Density, start: Start, count: int, key: Key) -> tuple[Chains, Metric]:
-    """Chains shared out over all the peaks, so that R-hat shows it if they never meet."""
-    indices = torch.arange(count, device=start.draws.device)
-    if not start.peaks:
-        points = start.draws[indices % len(start.draws)]
-        return Chains(points, *density.gradient(points)), Metric.diagonal(
-            torch.ones_like(points[0])
-        )
-    peaks = [start.peaks[index % len(start.peaks)] for index in range(count)]
-    generator = key.generator(indices.device)
-    noise = torch.randn(count, density.size, generator=generator, **density.placement.options)
-    centres = torch.stack([peak.point for peak in peaks])
-    offsets = torch.stack([peak.factor @ row for peak, row in zip(peaks, noise, strict=True)])
-    # Each takes the widest offset that has not fallen far below its peak.
-    trials = centres + centres.new_tensor([1.0, 0.5, 0.1, 0.0])[:, None, None] * offsets
-    heights = density.log_density(trials.flatten(0, 1)).view(4, count)
-    points = trials[(heights >= heights[-1] - 5 - density.size).int().argmax(0), indices]
-    return Chains(points, *density.gradient(points)), Metric.from_factor(start.peaks[0].factor)
+def begin(
+    density: Density,
+    start: Start,
+    plan: Plan,
+    chains: int,
+    subchains: int,
+    acceptance: float,
+    key: Key,
+) -> Warmup:
+    points = starting_points(density, start, chains, key).repeat_interleave(subchains, 0)
+    metric, step_size = Metric.diagonal(torch.ones_like(points[0])), 0.1 * density.size**-0.25
+    if start.peaks:
+        metric, step_size = Metric.from_factor(start.peaks[0].factor, plan.metric), 10 * step_size
+    tuning = Tuning(metric, step_size, min(3, plan.max_steps))
+    return Warmup(Chains(points, *density.gradient(points)), tuning, acceptance, window=5)
 
 
-def step(density: Density, state: Warmup, key: Key) -> Warmup:
+def step(density: Density, plan: Plan, state: Warmup, key: Key) -> Warmup:
     origin = state.chains.points
     centre, spread = origin.mean(0), origin.std(0).clamp(min=torch.finfo(origin.dtype).tiny)
     before = _features((origin - centre) / spread)
@@ -75,25 +85,27 @@ def step(density: Density, state: Warmup, key: Key) -> Warmup:
         change = (_features((points - centre) / spread) - before).square().nan_to_num(0.0, 0.0)
         jumps.append(acceptance @ change / len(points))
 
-    moved = transition(density, state.chains, state.tuning, key.generator(origin.device), watch)
-    accuracy = float(moved.accuracy.mean())
-    step_size = state.tuning.step_size * _step_factor(accuracy, state)
+    generator = key.generator(origin.device)
+    moved = plan.transition(
+        density, state.chains, state.tuning, generator, None if state.settling else watch
+    )
+    step_size = state.tuning.step_size * _step_factor(float(moved.accuracy.mean()), state)
     state = replace(
         state,
         chains=moved.chains,
         tuning=state.tuning._replace(step_size=step_size),
         count=state.count + 1,
         history=(*state.history, moved.chains),
-        jumps=(*state.jumps, _on_common_times(torch.stack(jumps), state)),
+        jumps=(*state.jumps, _at_each_share(jumps, state.tuning.step_size)) if jumps else (),
         divergences=state.divergences + int(moved.diverged.sum()),
     )
     if len(state.history) == state.window:
-        state = replace(state, done=True) if state.settling else _close_window(state)
-    return replace(state, tuning=state.tuning._replace(steps=_steps(state)))
+        state = replace(state, done=True) if state.settling else _close_window(plan, state)
+    return replace(state, tuning=state.tuning._replace(steps=_steps(plan, state)))
 
 
 def _features(standard: Tensor) -> Tensor:
-    """Each variable and its size, scaled so that an independent draw moves them by 1 squared."""
+    """Each variable and its size, scaled so that an independent draw moves each by 1, squared."""
     return torch.cat([standard.clamp(-4, 4) / 2**0.5, standard.abs().clamp(max=4) / 0.727**0.5], 1)
 
 
@@ -102,74 +114,62 @@ def _step_factor(accuracy: float, state: Warmup) -> float:
         return 0.25
     # The rejection rate grows about as the square of the step.
     ratio = (1 - state.target_acceptance) / max(1 - accuracy, 1e-3)
-    gain = 0.5 / math.sqrt(1 + len(state.history))
-    return float(min(ratio**gain, 2.0))
+    return float(min(ratio ** (0.5 / math.sqrt(1 + len(state.history))), 2.0))
 
 
-# Paths in warm-up run past the best duration so far, to see whether a longer one is better.
-_DURATIONS = (0.25, 0.35, 0.5, 0.7, 1.0, 1.25, 1.6)
-
-
-def _steps(state: Warmup) -> int:
-    reach = 1.0 if state.settling else _DURATIONS[-1]
-    steps = round(reach * state.duration / state.tuning.step_size)
+def _steps(plan: Plan, state: Warmup) -> int:
     # Early on the metric is poor, and learning it is cheaper than crossing the posterior with it.
-    limit = state.max_steps if state.settling else min(state.max_steps, 4 + state.count)
-    return max(1 if state.settling else 2, min(steps, limit))
+    limit = plan.max_steps if state.settling else min(plan.max_steps, 7 + state.count)
+    if not plan.tunes_length:
+        return limit
+    steps = round((1 if state.settling else _SHARES[-1]) * state.duration / state.tuning.step_size)
+    return min(max(2, steps), limit)
 
 
-def _on_common_times(jumps: Tensor, state: Warmup) -> Tensor:
-    """The jumps at each of `_DURATIONS`, with their cost in steps and their duration in front."""
-    step_size = state.tuning.step_size
-    longest = len(jumps) / _DURATIONS[-1]
-    steps = jumps.new_tensor([max(1, round(share * longest)) for share in _DURATIONS])
-    return torch.cat([steps[:, None], steps[:, None] * step_size, jumps[steps.long() - 1]], 1)
+def _at_each_share(jumps: list[Tensor], step_size: float) -> Tensor:
+    counts = [max(1, round(share / _SHARES[-1] * len(jumps))) for share in _SHARES]
+    steps = jumps[0].new_tensor(counts)[:, None]
+    return torch.cat([steps, steps * step_size, torch.stack([jumps[n - 1] for n in counts])], 1)
 
 
-def _close_window(state: Warmup) -> Warmup:
-    points, log_density, gradients = (torch.stack(x) for x in zip(*state.history, strict=True))
-    chains, trapped = _free_trapped(state.chains, log_density)
-    recent = slice(len(points) // 3, None)
-    metric = Metric.estimate(
-        points[recent, ~trapped].flatten(0, 1),
-        gradients[recent, ~trapped].flatten(0, 1),
-        state.tuning.metric,
-    )
-
-    table = torch.stack(state.jumps[recent]).mean(0)
+def _best_duration(jumps: tuple[Tensor, ...]) -> float:
+    table = torch.stack(jumps).mean(0)
     slowest = table[:, 2:].amin(1).clamp(max=1.0)
     efficiency = slowest / (2 - slowest) / table[:, 0]
-    # Of durations that are as good as the best but for noise, the longest explores the furthest.
-    best = int(torch.nonzero(efficiency >= 0.95 * efficiency.max())[-1])
+    # Of durations that are about as good as the best, the longest explores the furthest.
+    return float(table[torch.nonzero(efficiency >= 0.85 * efficiency.max())[-1, 0], 1])
 
-    tracked = torch.cat([points, log_density[..., None]], -1).transpose(0, 1)
-    mixed = state.window >= 12 and not trapped.any()
-    mixed = mixed and bool(split_r_hat(tracked).max() < _MIXED_R_HAT)
-    # Divergences that outlast the first windows call for a smaller step.
-    target = state.target_acceptance
-    if state.divergences and state.window >= 12:
-        target = max(target, _CAUTIOUS_ACCEPTANCE)
-    window = min(2 * state.window, state.max_transitions - state.count - _SETTLING)
-    settling = mixed or window < state.window
+
+def _close_window(plan: Plan, state: Warmup) -> Warmup:
+    points, log_density, gradients = (torch.stack(x) for x in zip(*state.history, strict=True))
+    trapped, sources = trapped_chains(points, log_density)
+    recent = slice(len(points) // 3, None)
+    samples = (x[recent, ~trapped].flatten(0, 1) for x in (points, gradients))
+    metric = Metric.estimate(*samples, kind=plan.metric) or state.tuning.metric
+
+    telling = state.window >= _TELLING_WINDOW
+    duration = _best_duration(state.jumps[recent]) if state.jumps else state.duration
+    r_hat = float(
+        split_r_hat(
+            torch.cat([points, log_density[..., None]], -1)[:, ~trapped].transpose(0, 1)
+        ).max()
+    )
+    mixed = telling and r_hat < MIXED_R_HAT + 1 / state.window and trapped.double().mean() < 0.03
+    # Divergences that outlast the first window call for a smaller step.
+    careful = telling and state.divergences > 0.002 * log_density.numel()
+    window = min(2 * state.window, plan.max_transitions - state.count - _SETTLING)
+    settling = bool(mixed) or window < state.window
     return replace(
         state,
-        chains=chains,
+        chains=Chains(*(part[sources] for part in state.chains)),
         tuning=state.tuning._replace(metric=metric),
-        target_acceptance=target,
-        duration=max(float(table[best, 1]), 1.0) if state.window < 12 else float(table[best, 1]),
+        target_acceptance=max(state.target_acceptance, careful * _CAUTIOUS_ACCEPTANCE),
+        duration=duration if telling else max(duration, 1.0),
         window=_SETTLING if settling else window,
+        mixed=bool(mixed),
+        mixing_time=state.window // 2,
         settling=settling,
         history=(),
         jumps=(),
         divergences=0,
     )
-
-
-def _free_trapped(chains: Chains, log_density: Tensor) -> tuple[Chains, Tensor]:
-    """Restart from other chains those that stayed far below any density that matters."""
-    size = chains.points.shape[1]
-    trapped = log_density.amax(0) < log_density.amin(0).max() - 20 - 3 * size
-    free = torch.nonzero(~trapped)[:, 0]
-    own = torch.arange(len(trapped), device=trapped.device)
-    source = torch.where(trapped, free[own % len(free)], own)
-    return Chains(*(part[source] for part in chains)), trapped

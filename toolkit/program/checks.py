@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mizzle.errors import ModelError
+from mizzle.errors import GradientError, ModelError
 from mizzle.execution.batching import Rows
 from mizzle.execution.random import Key
 from mizzle.program.density import Density
@@ -46,17 +46,21 @@ def explain_failure(density: Density, points: Tensor) -> str:
     names = program.names("latent", "observed", "factor")
 
     def scores(free: Rows) -> Rows:
-        sites = program.run(free=free, score=True).sites
-        return {name: total([sites[name].log_prob]) for name in names if name in sites}
+        sites = program.run(free=free, generator=generator, score=True).sites
+        return {
+            name: total([sites[name].log_prob]) if name in sites else total([]) for name in names
+        }
 
-    free = density.unpack(points)
+    free, generator = density.unpack(points), Key(0).generator(points.device)
     failed = {k: ~v.isfinite() for k, v in program.executor.map(scores, free, len(points)).items()}
     if not failed:
         return "Each raised an arithmetic error."
     name = max(failed, key=lambda name: int(failed[name].sum()))
     row = int(failed[name].int().argmax())
-    run = Run(program.context, free={k: v[row] for k, v in free.items()}, stop_after=name)
-    return f"Site {name!r} {_reason(run_once(program.model, run)[name])}."
+    run = Run(
+        program.context, generator, free={k: v[row] for k, v in free.items()}, stop_after=name
+    )
+    return f"Site {name!r} {_reason(run_once(program.model, run).get(name, program.sites[name]))}."
 
 
 def _reason(site: Site) -> str:
@@ -92,7 +96,7 @@ def check_gradient(density: Density, points: Tensor, key: Key) -> None:
     log_density, gradient, slopes = density.gradient_with_params(points, {})
     if not log_density.isfinite().any():
         name = next(name for name, slope in slopes.items() if not slope.isfinite().all())
-        raise ModelError(
+        raise GradientError(
             f"The gradient with respect to site {name!r} is not finite, though the density is. "
             "Look for NaN in the model's inputs, and for a sqrt, log or division that meets zero, "
             "even in the unused branch of a torch.where. Or use method='smc', which needs no "
@@ -125,7 +129,7 @@ def check_gradient(density: Density, points: Tensor, key: Key) -> None:
     wrong = (too_large[0] & too_large[1] & ~shrinks).all(1)
     if wrong.any():
         name = list(density.layout.shapes)[int(wrong.int().argmax())]
-        raise ModelError(
+        raise GradientError(
             f"The gradient with respect to site {name!r} disagrees with finite differences. "
             "Remove any .detach(), .data or torch.no_grad() between that site and the data. If the "
             "model is chaotic or not smooth, use method='smc', which needs no gradient."

@@ -1,16 +1,19 @@
 """The one bridge from a model to a log density over flat, unbounded coordinates."""
 
+import copy
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from mizzle.errors import ModelError, listing
-from mizzle.execution.batching import Rows
-from mizzle.execution.random import Key
 from mizzle.dist import transforms
+from mizzle.errors import ModelError
+from mizzle.execution.batching import Executor, Rows
+from mizzle.execution.random import Key
+from mizzle.program.discrete import SCORED, Summation, discrete_names
 from mizzle.program.layout import Layout
-from mizzle.program.site import Site
+from mizzle.program.run import Run
 from mizzle.program.tracing import Program, total
 
 MAX_UNKNOWNS = 1_000_000
@@ -21,65 +24,111 @@ class Density:
     """A model's prior and likelihood, for rows of coordinates.
 
     The coordinates are each latent site's unbounded form, shifted and scaled so that the prior
-    is roughly standard. Engines therefore behave alike in any units.
+    is roughly standard. Engines therefore behave alike in any units. Discrete sites are summed out
+    where they can be and continuous ones remain. Otherwise each entry is a coordinate too, which
+    is rounded, so that the density is flat across the cell of each whole number.
     """
 
     def __init__(self, program: Program, key: Key) -> None:
-        self.program = program
-        self.placement = program.context.placement
-        self.layout = free_layout(program, "latent")
-        self.size = self.layout.size
-        if not self.size:
+        self.program, self.placement = program, program.context.placement
+        latent, discrete = program.names("latent"), discrete_names(program)
+        if not latent:
             raise ModelError(
                 "The model has nothing to infer: none of its sample sites is unobserved."
             )
+        self.summation = Summation.find(program, key) if len(discrete) < len(latent) else None
+        self.rounded = [] if self.summation else discrete
+        self.layout = free_layout(
+            program, [n for n in latent if n in self.rounded or n not in discrete]
+        )
+        self.size = self.layout.size
         if self.size > MAX_UNKNOWNS:
             raise ModelError(
                 f"The model has {self.size:,} unknowns; the limit is {MAX_UNKNOWNS:,}."
             )
-        self.evaluations = 0
-        self.failures = torch.zeros((), dtype=torch.int64, device=self.placement.device)
+        flags = torch.tensor(
+            [name in self.rounded for name in self.layout.shapes], device=self.placement.device
+        )
+        self.is_rounded = flags.repeat_interleave(
+            torch.tensor(self.layout.sizes, device=flags.device)
+        )
+        self.recorded = program.names("latent", "deterministic")
+        self.room = program.room(self.recorded)
+        self.proper = all(s.distribution.proper for s in program.sites.values() if s.distribution)
+        # Evaluations, and those that failed. On the device, so that counting never waits for it.
+        self.tally = torch.zeros(2, dtype=torch.int64, device=self.placement.device)
 
-        count = _SCALING_DRAWS if self.size < 10_000 else 16
-        free = self._draw_free(count, key.child("scaling"))
+        free = self._draw_free(_SCALING_DRAWS if self.size < 10_000 else 16, key.child("scaling"))
         free = torch.where(free.isfinite(), free, math.nan)
         self.centre = free.nanmedian(0).values.nan_to_num(0.0)
         spread = (free - self.centre).abs().nanmedian(0).values / 0.6745
         self.spread = torch.where(spread > 0, spread, 1.0)
         self._log_spread = self.spread.log().sum()
 
+        self.executor = program.executor
+        if self.summation is not None:
+            # With its discrete values fixed, a model that branches on them can be batched.
+            example = self.unpack(self.centre.new_zeros(2, self.size))
+            self.executor = Executor.plan(
+                self._split_terms, example, self.placement, program.memory
+            )
+        self.batched = self.executor.mode != "single"
+
+    def in_own_units(self) -> "Density":
+        """The density of the sites' values, with no Jacobians, whose peak is the usual MAP."""
+        other = copy.copy(self)
+        other.program = replace(self.program, jacobians=False)
+        other.summation = self.summation and replace(self.summation, program=other.program)
+        other._log_spread = torch.zeros_like(self._log_spread)
+        return other
+
+    def require_room(self, draws: int) -> None:
+        self.program.require_room(self.recorded, draws)
+
     def draw_prior(self, count: int, key: Key) -> Tensor:
-        return (self._draw_free(count, key) - self.centre) / self.spread
+        return self.standardise(self._draw_free(count, key))
 
     def _draw_free(self, count: int, key: Key) -> Tensor:
         generator = key.generator(self.placement.device)
         names = list(self.layout.shapes)
-        failed = torch.full((count, self.size), math.nan, **self.placement.options)
 
         def draw(_: Rows) -> Rows:
-            run = self.program.run(generator=generator, stop_after=names[-1])
-            self.program.require_sites(run, names)
-            sites = (run.sites[name] for name in names)
-            return {s.name: transforms.unconstrain(s.value, support_of(s)) for s in sites}
+            sites = self.program.run(generator=generator, stop_after=names[-1]).sites
+            return {
+                name: transforms.unconstrain(sites[name].value, sites[name].support)
+                for name in names
+            }
 
         rows = self.program.executor.map(draw, {}, count)
-        return self.layout.pack(rows, failed) if rows else failed
+        free = torch.full((count, self.size), math.nan, **self.placement.options)
+        free = self.layout.pack(rows, free) if rows else free
+        if self.rounded:
+            within = torch.rand(free.shape, generator=generator, **self.placement.options) - 0.5
+            free = free + within * self.is_rounded
+        return free
+
+    def standardise(self, free: Tensor) -> Tensor:
+        return (free - self.centre) / self.spread
+
+    def free(self, points: Tensor) -> Tensor:
+        """The sites' unbounded forms, side by side."""
+        return torch.addcmul(self.centre, self.spread, points)
+
+    def as_reported(self, points: Tensor) -> Tensor:
+        """For diagnostics: `points` with whole numbers in place of positions within their cells."""
+        return (
+            torch.where(self.is_rounded, self.free(points).round(), points)
+            if self.rounded
+            else points
+        )
 
     def unpack(self, points: Tensor, params: Rows | None = None) -> dict[str, Tensor]:
-        """The unbounded form of each latent site, beside that of any `params`."""
-        return {
-            **self.layout.unpack(torch.addcmul(self.centre, self.spread, points)),
-            **(params or {}),
-        }
+        """The unbounded form of each site, beside that of any `params`."""
+        return {**self.layout.unpack(self.free(points)), **(params or {})}
 
     def log_terms(self, points: Tensor, params: Rows | None = None) -> tuple[Tensor, Tensor]:
         """The log prior and log likelihood of each row; both minus infinity where it fails."""
-
-        def terms(free: Rows) -> Rows:
-            prior, likelihood = self._terms(free)
-            return {"prior": total(prior), "likelihood": total(likelihood)}
-
-        rows = self.program.executor.map(terms, self.unpack(points, params), len(points))
+        rows = self.executor.map(self._split_terms, self.unpack(points, params), len(points))
         if not rows:
             rows = dict.fromkeys(("prior", "likelihood"), points.new_full((len(points),), math.nan))
         valid = self.count_failures(rows["prior"] + rows["likelihood"])
@@ -96,13 +145,11 @@ class Density:
 
     def gradient_with_params(self, points: Tensor, params: Rows) -> tuple[Tensor, Tensor, Rows]:
         """As `gradient`, given the unbounded form of the model's params for each row."""
-
-        def objective(free: Rows) -> Rows:
-            prior, likelihood = self._terms(free)
-            return {"objective": total(prior + likelihood)}
-
-        inputs = self.unpack(points, params)
-        log_density, slopes = self.program.executor.gradients(objective, inputs, len(points))
+        log_density, slopes = self.executor.gradients(
+            lambda free: {"objective": self.log_joint(free)},
+            self.unpack(points, params),
+            len(points),
+        )
         gradient = self.layout.pack(slopes, points) * self.spread
         valid = self.count_failures(log_density + gradient.sum(1))
         return (
@@ -111,48 +158,66 @@ class Density:
             slopes,
         )
 
-    def _terms(self, free: Rows) -> tuple[list[Tensor | None], list[Tensor | None]]:
-        run = self.program.run(free=free, fixed=True, score=True)
-        self.program.require_sites(run, self.layout.shapes)
-        prior = [site.log_prob for site in run.sites.values() if site.kind == "latent"]
-        likelihood = [site.log_prob for site in run.sites.values() if site.kind != "latent"]
-        for site in run.sites.values():
+    def log_joint(self, free: Rows, values: Rows | None = None) -> Tensor:
+        """For one draw, whose sites are given in unbounded form or as `values`."""
+        if self.summation is not None:
+            return self.summation.log_sum(self.summation.runs(free, values or {}), SCORED)
+        run = self.program.run(free=free, values=values or {}, fixed=True, score=True)
+        return total([*(site.log_prob for site in run.sites.values()), *run.log_jacobians])
+
+    def _split_terms(self, free: Rows) -> Rows:
+        if self.summation is not None:
+            runs = self.summation.runs(free, {})
+            run, prior = runs[0][0], self.summation.log_sum(runs, ("latent",))
+            likelihood = self.summation.log_sum(runs, SCORED) - prior
+        else:
+            run = self.program.run(free=free, fixed=True, score=True)
+            latent = [site.log_prob for site in run.sites.values() if site.kind == "latent"]
+            prior = total([*latent, *run.log_jacobians])
+            likelihood = total(
+                site.log_prob for site in run.sites.values() if site.kind != "latent"
+            )
+        for site in () if self.proper else run.sites.values():
             if site.kind == "latent" and site.distribution and not site.distribution.proper:
-                # Tempering must start from the distribution that the prior draws came from.
-                stand_in = site.distribution.stand_in_log_prob(site.value)
-                prior.append(stand_in)
-                likelihood.append(-stand_in)
-        return [*prior, *run.log_jacobians], likelihood
+                # Weights must start from the distribution that the prior draws came from.
+                stand_in = site.distribution.stand_in_log_prob(site.value).sum()
+                prior, likelihood = prior + stand_in, likelihood - stand_in
+        return {"prior": prior, "likelihood": likelihood}
 
     def count_failures(self, log_density: Tensor) -> Tensor:
-        """Add these evaluations to the tally, and return which of them worked."""
+        """Tally the evaluations that failed, and return which did not."""
         valid = log_density.isfinite()
-        self.evaluations += len(valid)
-        self.failures += len(valid) - valid.sum()
+        self.tally[0] += len(valid)
+        # Among discrete values an impossible one is ordinary, and only NaN is a failure.
+        self.tally[1] += (log_density.isnan() if self.rounded else ~valid).sum()
         return valid
 
-    def values(self, points: Tensor, params: Rows | None = None) -> Rows:
+    def values(self, points: Tensor, key: Key, params: Rows | None = None) -> Rows:
         """The latent and deterministic sites for each row, as the model sees them."""
-        names = self.program.names("latent", "deterministic")
-        inputs = self.unpack(points, params)
-        return self.program.values(names, inputs, len(points), "free", fixed=True)
+        return self.complete(self.unpack(points, params), {}, len(points), key)
+
+    def complete(self, free: Rows, values: Rows, count: int, key: Key) -> Rows:
+        """As `values`, from sites in either form. Those that were summed out are drawn."""
+
+        def parts(row: Rows) -> tuple[Rows, Rows]:
+            return {n: row[n] for n in free}, {n: v for n, v in row.items() if n not in free}
+
+        def run_row(row: Rows) -> Run:
+            unbounded, given = parts(row)
+            return self.program.run(
+                free=unbounded, values=given, fixed=True, stop_after=self.recorded[-1]
+            )
+
+        inputs = {**free, **values}
+        if (summation := self.summation) is not None:
+            generator = key.child("discrete").generator(self.placement.device)
+            inputs |= self.executor.map(
+                lambda row: summation.draw(*parts(row), generator), inputs, count
+            )
+        return self.program.collect(self.recorded, run_row, inputs, count)
 
 
-def support_of(site: Site) -> torch.distributions.constraints.Constraint:
-    constraint = site.constraint if site.distribution is None else site.distribution.support
-    assert constraint is not None
-    return constraint
-
-
-def free_layout(program: Program, kind: str) -> Layout:
-    """The shapes of the unbounded forms of all sites of one kind."""
-    sites = [program.sites[name] for name in program.names(kind)]
-    discrete = [site.name for site in sites if support_of(site).is_discrete]
-    if discrete:
-        raise ModelError(
-            f"These unobserved sites are discrete: {listing(discrete)}. Inference needs continuous "
-            "unknowns: observe them, or sum them out with dist.MixtureSameFamily or mz.factor."
-        )
-    return Layout(
-        {s.name: transforms.free_shape(tuple(s.value.shape), support_of(s)) for s in sites}
-    )
+def free_layout(program: Program, names: list[str]) -> Layout:
+    """The shapes of the unbounded forms of these sites."""
+    sites = (program.sites[name] for name in names)
+    return Layout({s.name: transforms.free_shape(tuple(s.value.shape), s.support) for s in sites})

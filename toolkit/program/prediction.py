@@ -13,7 +13,7 @@ from mizzle.execution.tensors import Placement, as_tensor
 from mizzle.io.storage import provenance
 from mizzle.io.units import convert
 from mizzle.program.results import check_names, observed_data, to_dataset
-from mizzle.program.run import Context, Model
+from mizzle.program.run import Context, Model, Run
 from mizzle.program.tracing import Program
 
 logger = logging.getLogger(__name__)
@@ -95,14 +95,23 @@ def _from_prior(program: Program, draws: int, key: Key) -> xr.DataTree:
 
 def _draw(program: Program, names: list[str], given: Rows, count: int, key: Key) -> Rows:
     generator = key.child("predict").generator(program.context.placement.device)
-    values = program.values(
-        names, given, count, "values", generator=generator, redraw_observed=True
-    )
+
+    def run_row(row: Rows) -> Run:
+        return program.run(
+            values=row, generator=generator, redraw_observed=True, stop_after=names[-1]
+        )
+
+    for name in names:
+        distribution = program.sites[name].distribution
+        if distribution is not None and not distribution.proper:
+            raise ModelError(f"Site {name!r} has a flat prior, which cannot be drawn from.")
+    program.warn_if_slow()
+    values = program.collect(names, run_row, given, count)
     for name, value in values.items():
         # An entry that is NaN in every draw is a gap in the inputs, not a failed run.
         bad = ~value.reshape(count, -1).isfinite()
         failed = int((bad if bad.all() else bad[:, ~bad.all(0)]).any(1).sum())
-        if failed:
+        if failed and name not in program.optional:
             logger.warning("%r is not finite in %d of %d predicted draws.", name, failed, count)
     return values
 

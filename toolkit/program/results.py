@@ -3,10 +3,12 @@
 from typing import Any
 
 import numpy as np
+import torch
 import xarray as xr
 
 from mizzle.errors import ModelError
 from mizzle.execution.batching import Rows
+from mizzle.program.run import Run
 from mizzle.program.tracing import Program
 
 
@@ -17,9 +19,12 @@ def to_dataset(program: Program, values: Rows, shape: tuple[int, ...] = ()) -> x
     variables = {}
     for name, value in values.items():
         site = program.sites[name]
-        dims = site.dims or tuple(f"{name}_dim_{axis}" for axis in range(site.value.ndim))
+        own_shape = tuple(value.shape[1:] if shape else value.shape)
+        dims = (site.dims or tuple(f"{name}_dim_{i}" for i in range(site.value.ndim)))[
+            : len(own_shape)
+        ]
         coordinates |= program.context.axes.coordinates(dims)
-        array = value.detach().cpu().contiguous().numpy().reshape(shape + site.value.shape)
+        array = value.detach().cpu().contiguous().numpy().reshape(shape + own_shape)
         variables[name] = (leading + dims, array, {"units": site.units} if site.units else {})
     return xr.Dataset(variables, coordinates)
 
@@ -28,6 +33,23 @@ def observed_data(program: Program) -> xr.Dataset:
     observed = program.context.observed
     names = [name for name in program.names("observed") if not observed[name].computed]
     return to_dataset(program, {name: observed[name].value.clone() for name in names})
+
+
+def pointwise_log_likelihood(
+    program: Program, values: Rows, shape: tuple[int, int], params: Rows
+) -> xr.Dataset:
+    """The log density of each observation for each draw; zero where it is missing."""
+    names, free = program.names("observed"), {name: value[0] for name, value in params.items()}
+    if not names:
+        raise ModelError("The model observes no site, so it has no pointwise log likelihood.")
+    latent = {name: values[name] for name in program.names("latent")}
+
+    def run_row(row: Rows) -> Run:
+        return program.run(free=free, values=row, fixed=True, score=True)
+
+    with torch.no_grad():
+        scores = program.collect(names, run_row, latent, shape[0] * shape[1], "log_prob")
+    return to_dataset(program, scores, shape).drop_attrs()
 
 
 def check_names(program: Program) -> None:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.distributions.constraints import Constraint
 
+from mizzle.dist import transforms
 from mizzle.dist.base import Shape
 from mizzle.errors import ModelError
 from mizzle.execution.tensors import PLACEMENT, Placement, Value, as_tensor
-from mizzle.dist import transforms
 from mizzle.program.labels import Axes, Dims, check_name
 from mizzle.program.site import (
     Observed,
@@ -66,6 +66,8 @@ class Run:
 
     sites: dict[str, Site] = field(default_factory=dict, init=False)
     log_jacobians: list[Tensor] = field(default_factory=list, init=False)
+    # Latent sites that this run's branch never reached, and that were added after it.
+    skipped: set[str] = field(default_factory=set, init=False)
     handlers: list[Handler] = field(default_factory=list, init=False)
 
     def execute(self, model: Model) -> Any:
@@ -113,6 +115,7 @@ class Run:
         name, distribution = statement.name, statement.distribution
         if name in self.free:
             value, log_jacobian = transforms.constrain(self.free[name], distribution.support)
+            value = distribution.as_drawn(value)
             if log_jacobian is not None:
                 self.log_jacobians.append(log_jacobian)
         elif name in self.values:
@@ -178,8 +181,8 @@ def current_run() -> Run:
 
 def changing_structure(name: str) -> ModelError:
     return ModelError(
-        f"Site {name!r} exists for some draws and not for others. Sample it in every branch of "
-        "the model, and use its value only where it matters."
+        f"Site {name!r} is in a branch of the model that prior draws too seldom reach. Sample it "
+        "before the branch, and use its value only where it matters."
     )
 
 

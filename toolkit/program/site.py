@@ -42,6 +42,13 @@ class Site:
     constraint: Constraint | None = None
     log_prob: Tensor | None = None
 
+    @property
+    def support(self) -> Constraint:
+        """The values that a sample site or a param can take."""
+        constraint = self.constraint if self.distribution is None else self.distribution.support
+        assert constraint is not None
+        return constraint
+
 
 @dataclass
 class Observed:

@@ -1,7 +1,8 @@
 """Looking inside a model: one recorded run, and what follows from it for batched runs."""
 
 import logging
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +14,12 @@ from mizzle.execution.batching import Executor, Rows, is_blow_up
 from mizzle.execution.guard import Guard, users_line
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import Value, as_tensor
-from mizzle.program.run import ANY_SITE, Context, Model, Run, changing_structure
-from mizzle.program.site import Site
+from mizzle.program.run import ANY_SITE, Context, Model, Run
+from mizzle.program.site import Site, Statement
 
 MAX_RESULT_BYTES = 8 * 2**30
 _TRIES = 50
+_BRANCH_TRACES = 200
 
 logger = logging.getLogger(__name__)
 
@@ -70,20 +72,21 @@ def total(terms: Iterable[Tensor | None]) -> Tensor:
 
 @dataclass(frozen=True)
 class Program:
-    """A model, the sites of one run of it, and the executor that suits it."""
+    """A model, its sites as one run saw them, and the executor that suits it."""
 
     model: Model
     context: Context
     sites: dict[str, Site]
     executor: Executor
     memory: int
+    # Sites that only some branches of the model reach.
+    optional: frozenset[str] = frozenset()
+    jacobians: bool = True
 
     @classmethod
     def inspect(cls, model: Model, context: Context, key: Key, memory: int) -> "Program":
-        placement = context.placement
-        generator = key.child("inspect").generator(placement.device)
-        with torch.no_grad():
-            sites = _first_whole_run(model, context, generator)
+        generator = key.child("inspect").generator(context.placement.device)
+        sites = whole_run(model, context, generator)
         if not sites:
             raise ModelError("The model has no sites: it never calls mz.sample.")
 
@@ -97,41 +100,67 @@ class Program:
             for name, site in sites.items()
             if site.kind in ("latent", "param")
         }
-        executor = Executor.plan(replay, example, placement, memory)
-        if executor.obstacle:
-            logger.warning(
-                "The model runs one draw at a time, which is slow: %s", executor.obstacle
+        executor = Executor.plan(replay, example, context.placement, memory)
+        always = set(sites)
+        for _ in range(_BRANCH_TRACES if executor.mode == "single" else 0):
+            seen = whole_run(model, context, generator)
+            sites, always = (
+                {**sites, **{n: s for n, s in seen.items() if n not in sites}},
+                always & set(seen),
             )
-        return cls(model, context, sites, executor, memory)
+        return cls(model, context, sites, executor, memory, frozenset(sites) - always)
 
     def names(self, *kinds: str) -> list[str]:
         return [name for name, site in self.sites.items() if site.kind in kinds]
 
     def run(self, **options: Any) -> Run:
+        """One run, with `options` as for `Run`. It has every latent site, whatever its branch."""
         if self.executor.mode == "single":
             # A model that branches may reach its sites in another order.
             options.pop("stop_after", None)
         run = Run(self.context, **options)
-        run.execute(self.model)
+
+        def complete() -> None:
+            self.model()
+            # A site that nothing reads follows the prior that it had elsewhere, which sums to one.
+            for name in self.names("latent") if self.optional else ():
+                site = self.sites[name]
+                if name not in run.sites and site.distribution is not None:
+                    run.sample(Statement(name, site.distribution, None, site.dims, site.units))
+                    run.skipped.add(name)
+
+        run.execute(complete)
+        if not self.jacobians:
+            run.log_jacobians.clear()
         return run
 
-    def values(
-        self, names: list[str], inputs: Rows, count: int, given: str, **options: Any
+    def collect(
+        self,
+        names: list[str],
+        run_row: Callable[[Rows], Run],
+        inputs: Rows,
+        count: int,
+        field: str = "value",
     ) -> Rows:
-        """The sites `names` for each row. `given` is the field of `Run` that `inputs` fill."""
+        """A `field` of the sites `names`, from a run for each row. NaN where a site is not reached."""
         self.require_room(names, count)
 
         def record(row: Rows) -> Rows:
-            run = self.run(**{given: row}, stop_after=names[-1], **options)
-            self.require_sites(run, names)
-            return {name: run.sites[name].value for name in names}
+            run = run_row(row)
+            return {name: self._entry(run, name, field) for name in names}
 
         return self.executor.map(record, inputs, count) if names else {}
 
-    def require_sites(self, run: Run, names: Iterable[str]) -> None:
-        for name in names:
-            if name not in run.sites:
-                raise changing_structure(name)
+    def _entry(self, run: Run, name: str, field: str) -> Tensor:
+        if name in run.sites and name not in run.skipped:
+            value: Tensor = getattr(run.sites[name], field)
+            return as_tensor(value, self.context.placement) if name in self.optional else value
+        shape = getattr(self.sites[name], field).shape
+        return torch.full(shape, math.nan, **self.context.placement.options)
+
+    def warn_if_slow(self, executor: Executor | None = None) -> None:
+        if obstacle := (executor or self.executor).obstacle:
+            logger.warning("The model runs one draw at a time, which is slow: %s", obstacle)
 
     def room(self, names: Iterable[str]) -> int:
         """How many draws of the sites `names` a result can hold."""
@@ -147,7 +176,9 @@ class Program:
             )
 
 
-def _first_whole_run(model: Model, context: Context, generator: torch.Generator) -> dict[str, Site]:
+@torch.no_grad()
+def whole_run(model: Model, context: Context, generator: torch.Generator) -> dict[str, Site]:
+    """The sites of a run from the prior, passing over draws for which the model blows up."""
     for attempt in range(1, _TRIES + 1):
         try:
             return run_once(model, Run(context, generator, score=True))

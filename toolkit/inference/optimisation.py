@@ -1,0 +1,120 @@
+"""The posterior's highest point, and the Gaussian that matches its curvature there."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor
+
+from mizzle.dist.continuous import HALF_LOG_2PI
+from mizzle.errors import SettingsError
+from mizzle.execution.progress import Progress
+from mizzle.execution.random import Key
+from mizzle.inference.engine import Method, Outcome
+from mizzle.inference.search import MAX_NEWTON_SIZE, Peak, best_draws, climb, missed_peaks
+from mizzle.inference.weighting import Gaussian, approximate_draws, gaussian_draws
+from mizzle.program.density import Density
+
+MAX_LAPLACE_SIZE = 4096
+
+
+class _Optimising(Method):
+    needs_gradient: ClassVar[bool] = True
+
+    max_steps: int = Field(200, ge=1)
+
+    def peaks(self, density: Density, key: Key, progress: Progress) -> list[Peak]:
+        draws, steps = best_draws(density, key), self.max_steps
+        if density.size > MAX_NEWTON_SIZE:
+            draws, steps = self.quasi_newton(density, draws[0])[0][None], 5
+        return climb(density, draws, key, progress, torch.finfo(draws.dtype).eps ** 0.6, steps)
+
+    def quasi_newton(self, density: Density, start: Tensor) -> tuple[Tensor, bool]:
+        """L-BFGS, for more unknowns than Hessians can serve. Says whether it converged."""
+        from scipy.optimize import minimize
+
+        def loss(point: NDArray[Any]) -> tuple[float, NDArray[Any]]:
+            log_density, gradient = density.gradient(start.new_tensor(point)[None])
+            return min(-float(log_density), 1e100), -gradient[0].double().cpu().numpy()
+
+        options: Any = {
+            "maxiter": 50 * self.max_steps,
+            "maxfun": 100 * self.max_steps,
+            "ftol": 10 * torch.finfo(start.dtype).eps,
+        }
+        found = minimize(
+            loss, start.double().cpu().numpy(), jac=True, method="L-BFGS-B", options=options
+        )
+        return start.new_tensor(found.x), found.status != 1
+
+    def unfinished(self) -> str:
+        return (
+            f"The search was still climbing after `max_steps` = {self.max_steps}. The density may "
+            "have no highest point, as when a scale can shrink to zero; use method='hmc' then."
+        )
+
+
+class MAP(_Optimising):
+    """The values of highest posterior density: a point estimate, with no uncertainty.
+
+    With flat priors it is the maximum of the likelihood.
+    """
+
+    name: ClassVar[str] = "map"
+    point_estimate: ClassVar[bool] = True
+
+    def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
+        density = density.in_own_units()
+        if density.size > MAX_NEWTON_SIZE:
+            point, reached = self.quasi_newton(density, best_draws(density, key)[0])
+        else:
+            peak = max(self.peaks(density, key, progress), key=lambda peak: peak.log_density)
+            point, reached = peak.point, peak.reached
+        log_density, gradient = density.gradient(point[None])
+        # A density that grows without end stops the search only when the numbers run out.
+        problems = (
+            []
+            if reached
+            and density.free(point).isfinite().all()
+            and not _runs_away(density, point, gradient[0])
+            else [self.unfinished()]
+        )
+        return Outcome(
+            density.values(point[None], key),
+            (1, 1),
+            {"lp": log_density},
+            {"log_density": float(log_density)},
+            problems,
+        )
+
+
+def _runs_away(density: Density, point: Tensor, gradient: Tensor) -> bool:
+    """Whether a bounded site has been driven to within rounding of its bound, still climbing."""
+    far = density.free(point).abs().minimum(point.abs() * density.spread) > 12
+    return bool((far & ((gradient / density.spread).abs() > 0.1)).any())
+
+
+class Laplace(_Optimising):
+    """A Gaussian at the peak, in the unbounded coordinates. Pareto k says whether it will do."""
+
+    name: ClassVar[str] = "laplace"
+
+    draws: int = Field(4000, ge=100)
+
+    def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
+        if density.size > MAX_LAPLACE_SIZE:
+            raise SettingsError(
+                f"Laplace takes at most {MAX_LAPLACE_SIZE:,} unknowns, and the model has "
+                f"{density.size:,}. Use method='svi'."
+            )
+        density.require_room(self.draws)
+        peak, *others = self.peaks(density, key, progress)
+        draw = partial(gaussian_draws, density, Gaussian(peak.point, peak.factor), {})
+        outcome = approximate_draws(draw, self.draws, key)
+        if density.proper:
+            outcome.diagnostics["log_evidence"] = peak.log_mass + density.size * HALF_LOG_2PI
+        outcome.problems += [] if peak.reached else [self.unfinished()]
+        outcome.problems += missed_peaks(len(others))
+        return outcome
