@@ -54,6 +54,8 @@ def fit(name, model, steps):
 
 def prepare(name, data, seconds):
     torch.set_default_dtype(torch.float64)
+    # The tensors are too small to repay a second thread.
+    torch.set_num_threads(1)
     pyro.enable_validation(False)
     tensors = {k: torch.tensor(v) if isinstance(v, np.ndarray) else v for k, v in data.items()}
     model = partial(MODELS[name], tensors)
