@@ -52,7 +52,8 @@ def calibrate(
         str | None, typer.Option(metavar="FILE", help="The result. By default RUN_fit.nc.")
     ] = None,
     method: Annotated[
-        str | None, typer.Option(metavar="NAME", help="auto, hmc, smc or svi.")
+        str | None,
+        typer.Option(metavar="NAME", help="auto, hmc, nuts, smc, svi, or any other of mz.infer's."),
     ] = None,
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="The same seed gives the same result.")

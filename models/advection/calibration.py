@@ -1,7 +1,7 @@
 """The probabilistic program that calibrates cloud advection on a sequence of images."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,7 +71,7 @@ def cloud_advection(
 class _Part:
     """Parameters whose estimates in each interval make one observed site."""
 
-    priors: dict[str, dist.Distribution]
+    priors: Mapping[str, dist.Distribution]
     estimates: xr.DataArray
     fluctuations: Fluctuations
 
@@ -79,7 +79,7 @@ class _Part:
     def build(
         cls,
         name: str,
-        priors: dict[str, dist.Distribution],
+        priors: Mapping[str, dist.Distribution],
         series: Series,
         variability: float,
         frames: Frames,

@@ -51,8 +51,8 @@ def find_frames(observations: xr.Dataset | xr.DataArray, variable: str | None) -
         raise DataError(f"{name!r} has shape {images.shape}; frames need {MIN_SIDE} pixels a side.")
     if images.sizes[time] > MAX_FRAMES or images.size > MAX_PIXELS:
         raise DataError(
-            f"{name!r} has {images.sizes[time]:,} frames and {images.size:,} pixels; the limits are "
-            f"{MAX_FRAMES:,} and {MAX_PIXELS:,}. Use a shorter period, or coarsen the frames."
+            f"{name!r} has {images.sizes[time]:,} frames and {images.size:,} pixels; the limits "
+            f"are {MAX_FRAMES:,} and {MAX_PIXELS:,}. Use a shorter period, or coarsen the frames."
         )
     if not images.get_index(time).is_monotonic_increasing:
         images = images.sortby(time)
@@ -127,7 +127,7 @@ def _ground(images: xr.DataArray) -> NDArray[np.float64]:
         east = [np.nanmean(turns[0] * np.cos(latitude[1:] / 2 + latitude[:-1] / 2))]
         east.append(np.nanmean(turns[1] * np.cos(latitude[:, 1:] / 2 + latitude[:, :-1] / 2)))
         north = [np.nanmean(np.diff(latitude, axis=axis)) for axis in (0, 1)]
-        return _EARTH_RADIUS * np.array([east, north])
+        return np.array([east, north], dtype=np.float64) * _EARTH_RADIUS
     ground = np.zeros((2, 2))
     for row, axis in enumerate("XY"):
         if axis not in found or found[axis].ndim != 1:

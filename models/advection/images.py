@@ -120,7 +120,7 @@ def blur(image: Tensor, passes: int) -> Tensor:
     for _ in range(2 * passes):
         image = image[1:] + image[:-1]
         image = image[:, 1:] + image[:, :-1]
-    return image / 16**passes
+    return image / 16.0**passes
 
 
 def laplacian(image: Tensor, down: float = 1.0, across: float = 1.0) -> Tensor:

@@ -52,7 +52,7 @@ def _octaves(image: Tensor, known: Tensor, padded: list[int]) -> _Octaves:
     # The area over which an octave is correlated with itself sets how many values it holds.
     power = spectra[0].real.square() + spectra[0].imag.square()
     density = power.mean((1, 2)).square() / power.square().mean((1, 2))
-    return _Octaves(*spectra, density.nan_to_num(0.0))
+    return _Octaves(spectra[0], spectra[1], spectra[2], density.nan_to_num(0.0))
 
 
 def _scores(earlier: _Octaves, later: _Octaves, padded: list[int], reach: list[int]) -> Tensor:

@@ -104,13 +104,13 @@ class Bands:
         fields = torch.fft.irfft2(spectra.view(3, rows, -1), self.shape, norm="ortho")
         scores = fields[1:] * fields[0]
         both = torch.stack([scores, scores.roll((-shift).round().long().tolist(), (1, 2))])
-        tiles = [max(1, min(_TILES_A_SIDE, size // _SMALLEST_TILE)) for size in self.shape]
-        means = torch.nn.functional.adaptive_avg_pool2d(both, tiles).flatten(2)
-        return (means - means.mean(2, keepdim=True)) * (rows * columns / math.prod(tiles))
+        down, across = (max(1, min(_TILES_A_SIDE, size // _SMALLEST_TILE)) for size in self.shape)
+        means = torch.nn.functional.adaptive_avg_pool2d(both, (down, across)).flatten(2)
+        return (means - means.mean(2, keepdim=True)) * (rows * columns / (down * across))
 
 
 def weighted(per_band: Tensor, weights: Tensor) -> Tensor:
-    return torch.tensordot(weights, per_band, 1)
+    return torch.einsum("b,b...->...", weights, per_band)
 
 
 def stationary_covariance(sums: Sums, weights: Tensor, window: Tensor) -> Tensor:

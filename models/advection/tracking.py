@@ -24,7 +24,7 @@ _SEARCH_SIDE = 96
 _MAX_SWEEPS = 10
 # What interpolation may add to every estimate alike: pixels, relative growth, and pixels squared.
 _SHIFT_FLOOR, _GROWTH_FLOOR, _SPREAD_FLOOR = 0.01, 0.002, 0.01
-# A pattern this much weaker in one direction than the other is stripes, which hide motion along them.
+# A pattern this much weaker one way than the other is stripes, which hide motion along them.
 _STRIPES = 0.02
 
 logger = logging.getLogger(__name__)
@@ -154,7 +154,8 @@ def _refine_shifts(level: Level, shifts: Tensor, *, errors: bool) -> tuple[Tenso
 def _inverse_for_shift(jacobian: Tensor) -> Tensor:
     strengths, directions = torch.linalg.eigh(jacobian)
     strengths = strengths.clamp(min=_STRIPES * float(strengths[1]))
-    return (directions * torch.where(strengths > 0, 1 / strengths, 0.0)) @ directions.T
+    inverse: Tensor = (directions * torch.where(strengths > 0, 1 / strengths, 0.0)) @ directions.T
+    return inverse
 
 
 def _shift_step(sums: Sums, weights: Tensor) -> Tensor:

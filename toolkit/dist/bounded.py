@@ -36,8 +36,9 @@ class _Limited(Distribution):
         bounds = []
         for name, own, tighter in (("low", "lower_bound", torch.maximum), ("high", "upper_bound", torch.minimum)):
             given, natural = self.parameters.get(name), getattr(outer, own, None)
-            both = given is not None and natural is not None
-            bounds.append(tighter(given, as_tensor(natural)) if both else natural if given is None else given)
+            if given is not None and natural is not None:
+                given = tighter(given, as_tensor(natural))
+            bounds.append(natural if given is None else given)
         low, high = bounds
         if high is None:
             return constraints.real if low is None else constraints.greater_than_eq(low)
@@ -127,7 +128,7 @@ class Truncated(_OfScalar):
         tail = torch.where(upper, above, below)
         slope = torch.exp(self.base.score(value) - tail).detach() * torch.where(upper, -1, 1)
         nudge = ((wanted - tail) / slope).nan_to_num(0.0, 0.0, 0.0)
-        return value + (nudge - nudge.detach())  # type: ignore[no-any-return]
+        return value + (nudge - nudge.detach())
 
     def _invert(self, log_tail: Tensor, upper: Tensor) -> Tensor:
         """Where the base's tail has this size, by bisection: that needs no inverse cdf."""
@@ -145,7 +146,7 @@ class Truncated(_OfScalar):
                 below, above = self.base.log_tails(unit * middle.sinh())
                 too_far = torch.where(upper, above < log_tail, below > log_tail)
                 low, high = torch.where(too_far, low, middle), torch.where(too_far, middle, high)
-        return unit * ((low + high) / 2).sinh()
+        return torch.sinh((low + high) / 2).mul(unit)
 
 
 class TruncatedNormal(Truncated):

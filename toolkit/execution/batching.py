@@ -21,7 +21,7 @@ DEFAULT_MEMORY = 512 * 2**20
 _CPU_ARRAY_BYTES = 2 * 2**20
 # Without a gradient, few intermediate arrays are alive at once.
 _LIVE_ARRAYS = 32
-_BLOW_UPS = (ArithmeticError, torch.linalg.LinAlgError)
+_LinAlgError: type[Exception] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
 
 def is_blow_up(error: Exception) -> bool:
@@ -29,15 +29,15 @@ def is_blow_up(error: Exception) -> bool:
     domain_error = type(error) is ValueError and str(error).startswith(
         ("math domain", "expected a")
     )
-    return domain_error or isinstance(error, _BLOW_UPS)
+    return domain_error or isinstance(error, ArithmeticError | _LinAlgError)
 
 
 @dataclass(frozen=True)
 class Executor:
     """How one model is run on many draws. `plan` finds the fastest mode that works.
 
-    "plain" is bare `vmap` and "single" a Python loop. Between them a `Guard` does ever more:
-    it mends dtypes ("guarded"), takes NumPy arrays ("lenient") and allows `out[i] = x` ("buffered").
+    "plain" is bare `vmap` and "single" a Python loop. Between them a `Guard` does ever more: it
+    mends dtypes ("guarded"), takes NumPy arrays ("lenient") and allows `out[i] = x` ("buffered").
     """
 
     placement: Placement
@@ -92,7 +92,7 @@ class Executor:
             guard = None if self.mode == "plain" else _guard(self.mode, self.placement)
             try:
                 return _vectorised(function, inputs, zero, guard)
-            except torch.linalg.LinAlgError:
+            except _LinAlgError:
                 pass  # One bad matrix fails its whole batch; find it by going row by row.
         results: list[Rows] = []
         for index in range(count):

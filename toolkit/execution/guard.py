@@ -90,10 +90,11 @@ class Guard(TorchFunctionMode):
         if func in _FROM_DATA and args and holds_tensor(args[0]):
             self.changed_something = True
             value = args[0]
-            return self._place(value).clone() if isinstance(value, Tensor) else self._stack(value)
+            copy: Tensor = self._place(value) if isinstance(value, Tensor) else self._stack(value)
+            return copy.clone()
         if func is torch.full and len(args) > 1 and isinstance(args[1], Tensor):
             self.changed_something = True
-            return self._place(args[1]).expand(args[0]).clone()
+            return torch.clone(self._place(args[1]).expand(args[0]))
         result: Tensor = func(*args, **kwargs)
         if self._is_misplaced(result):
             self.changed_something = True

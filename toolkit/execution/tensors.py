@@ -60,7 +60,7 @@ def as_tensor(value: Value, placement: Placement | None = None) -> Tensor:
 def as_floats(value: Any) -> NDArray[np.float64]:
     """A float64 copy of `value`, with NaN where it is masked."""
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(np.float64).filled(np.nan)
+        value = np.ma.filled(value.astype(np.float64), np.nan)
     array = np.asarray(value)
     if array.dtype.kind in "mM":
         raise DataError(

@@ -76,11 +76,11 @@ class MarkovChains(Method):
     # How many subchains run side by side by default.
     width: ClassVar[int] = 128
 
-    chains: int = Field(8, ge=2, le=65_536)
-    subchains: int | None = Field(None, ge=1, le=65_536)
-    ess: int = Field(1000, ge=1)
-    draws: int | None = Field(None, ge=_SHORTEST)
-    max_transitions: int = Field(2000, ge=_SHORTEST)
+    chains: int = Field(default=8, ge=2, le=65_536)
+    subchains: int | None = Field(default=None, ge=1, le=65_536)
+    ess: int = Field(default=1000, ge=1)
+    draws: int | None = Field(default=None, ge=_SHORTEST)
+    max_transitions: int = Field(default=2000, ge=_SHORTEST)
 
     def lanes(self, density: Density) -> int:
         """The number of subchains in each chain."""
@@ -173,15 +173,15 @@ class MarkovChains(Method):
         assert verdict is not None
         longer = "Raise `draws`" if self.draws else "Raise `max_transitions`"
         advice = f"The search found {peaks} peaks: use" if peaks > 1 else f"{longer}, or try"
-        problems = []
+        problems: list[str] = []
         for (value, column), limit, what in (
             (verdict.r_hat, MAX_R_HAT, "chains"),
             (verdict.subchain_r_hat, MIXED_R_HAT, "subchains"),
         ):
             if value >= limit and not problems:
                 problems.append(
-                    f"The {what} disagree: R-hat is {value:.3f} for {name_of(column)!r}, and should "
-                    f"be under {limit}. {advice} method='smc'."
+                    f"The {what} disagree: R-hat is {value:.3f} for {name_of(column)!r}, and "
+                    f"should be under {limit}. {advice} method='smc'."
                 )
         wanted = min(self.ess, MIN_ESS) if self.draws else self.ess
         for (value, column), needed, kind in (
@@ -190,7 +190,8 @@ class MarkovChains(Method):
         ):
             if value < needed:
                 problems.append(
-                    f"The {kind} ESS of {name_of(column)!r} is {value:.0f}, short of {needed}. {longer}."
+                    f"The {kind} ESS of {name_of(column)!r} is {value:.0f}, short of {needed}. "
+                    f"{longer}."
                 )
         stats = {name: self._joined(state.column(name)) for name in state.draws[0]}
         points = stats.pop("points")

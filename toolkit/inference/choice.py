@@ -30,7 +30,7 @@ class Auto(Method):
 
     name: ClassVar[str] = "auto"
 
-    ess: int = Field(1000, ge=1)
+    ess: int = Field(default=1000, ge=1)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
         (method, reason), *fallbacks = self._candidates(density, key)
@@ -78,7 +78,7 @@ class Auto(Method):
             return [hmc]
         if size > _LARGEST_FOR_SMC:
             return [hmc, (SMC(ess=self.ess, particles=max(particles, 128 * size)), "")]
-        return [(smc, count), hmc]
+        return [(smc, count), (HMC(ess=self.ess, max_warmup=200, max_transitions=300), "")]
 
 
 def _run(method: Method, density: Density, key: Key, progress: Progress) -> Outcome:
@@ -112,9 +112,13 @@ def parse_method(method: str | Method, settings: dict[str, Any]) -> Method:
         return type(method)(**{**dict(method), **settings})
     if not isinstance(method, str) or method not in METHODS:
         raise SettingsError(f"There is no method {method!r}. {choices(str(method), METHODS)}")
-    for name in settings.keys() - METHODS[method].model_fields.keys():
-        if owners := [key for key, kind in METHODS.items() if name in kind.model_fields]:
-            raise SettingsError(
-                f"Method {method!r} has no setting {name!r}. These have: {', '.join(owners)}."
-            )
+    own = METHODS[method].model_fields
+    for name in settings.keys() - own.keys():
+        owners = [key for key, kind in METHODS.items() if name in kind.model_fields]
+        hint = (
+            f"These have: {', '.join(owners)}."
+            if owners
+            else choices(name, ["method", "seed", *own])
+        )
+        raise SettingsError(f"Method {method!r} has no setting {name!r}. {hint}")
     return METHODS[method](**settings)

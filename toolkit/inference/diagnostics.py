@@ -5,6 +5,7 @@ rank-normalised ones of Vehtari et al. (2021); Pareto k is that of Vehtari et al
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -39,8 +40,18 @@ def _diagnose(draws: Tensor) -> ChainDiagnostics:
 
 
 def split_r_hat(draws: Tensor) -> Tensor:
-    """The cheap R-hat, without ranks."""
-    return _r_hat(_split(draws.permute(2, 0, 1)))
+    """The cheap R-hat, with outliers reined in where the full one takes ranks."""
+    return _r_hat(_split(scale_of(draws.flatten(0, 1))(draws).permute(2, 0, 1)))
+
+
+def scale_of(sample: Tensor) -> Callable[[Tensor], Tensor]:
+    """A map that makes the rows of `sample` about standard, and cuts long tails short."""
+    sample = sample[:: 1 + len(sample) // 1024]
+    centre = sample.median(0).values
+    spread = 1.25 * (sample - centre).abs().mean(0)
+    robust = 1.48 * (sample - centre).abs().median(0).values
+    spread = torch.where(robust > 0, robust, spread).clamp(min=torch.finfo(sample.dtype).tiny)
+    return lambda values: 3.3 * torch.tanh((values - centre) / (3 * spread))
 
 
 def _split(chains: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ class Outcome:
     shape: tuple[int, int]
     # One value a chain and draw.
     sample_stats: dict[str, Tensor]
-    diagnostics: dict[str, float | int] = field(default_factory=dict)
+    diagnostics: dict[str, float] = field(default_factory=dict)
     # Reasons not to trust the fit, each with what to try.
     problems: list[str] = field(default_factory=list)
     groups: dict[str, xr.Dataset] = field(default_factory=dict)

@@ -54,8 +54,8 @@ class Enumerate(Method):
 
     name: ClassVar[str] = "enumerate"
 
-    draws: int = Field(20_000, ge=1)
-    points: int | None = Field(None, ge=5)
+    draws: int = Field(default=20_000, ge=1)
+    points: int | None = Field(default=None, ge=5)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
         density.require_room(self.draws)
@@ -81,7 +81,7 @@ class Enumerate(Method):
             points = points[systematic_resample(correction[None], self.draws, generator)[0]]
             log_cell = torch.linalg.slogdet(grid.cell).logabsdet
 
-        diagnostics = {"states": len(grid.points)}
+        diagnostics: dict[str, float] = {"states": len(grid.points)}
         if density.proper:
             diagnostics["log_evidence"] = float(grid.log_density.logsumexp(0) + log_cell)
         outcome = Outcome(
@@ -95,8 +95,9 @@ class Enumerate(Method):
         count = state_count(density, key)
         if not density.is_rounded.all() or count > MAX_STATES:
             raise ModelError(
-                f"These discrete sites have too many combinations to add up: {listing(density.rounded)}. "
-                f"The limit is {MAX_STATES:,}, or fewer beside continuous sites. Use method='mh'."
+                f"These discrete sites have too many combinations to add up: "
+                f"{listing(density.rounded)}. The limit is {MAX_STATES:,}, or fewer beside continuous "
+                "sites. Use method='mh'."
             )
         ranges, layout = finite_ranges(density.program, key), density.layout
         lengths = [
@@ -158,13 +159,14 @@ class Enumerate(Method):
             or (margins[:, ::2].sum(1) - 0.5).abs().max() > _RESOLUTION * max(1, 41 / side) ** 2
         ):
             problems.append(
-                "The grid is too coarse or too small for this posterior. Raise `points`, or use method='smc'."
+                "The grid is too coarse or too small for this posterior. Raise `points`, or "
+                "use method='smc'."
             )
         return _Grid(points, log_density, axes * widths / (side - 1), problems)
 
 
 def _product(ticks: list[Tensor]) -> Tensor:
-    return torch.cartesian_prod(*ticks).reshape(-1, len(ticks))  # type: ignore[no-any-return]
+    return torch.cartesian_prod(*ticks).reshape(-1, len(ticks))
 
 
 def _probabilities(density: Density, points: Tensor, weights: Tensor, key: Key) -> xr.Dataset:

@@ -38,10 +38,10 @@ def infer(
 ) -> xr.DataTree:
     """The posterior of `model`'s unobserved sites, in ArviZ's layout.
 
-    `method` is a name such as "auto", "hmc" or "svi", or a settings object such as `mz.NUTS(chains=8)`.
-    Other keyword arguments are settings of that method. `memory` is the budget, in bytes, for one
-    block of draws. With `log_likelihood`, the group of that name scores each observation. A fit that should not be trusted gives a `ConvergenceWarning`, and keeps the
-    reasons in `fit.attrs["problems"]`.
+    `method` is a name, such as "hmc", or a settings object, such as `mz.NUTS(chains=8)`. Other
+    keyword arguments are settings of that method. `memory` is the budget, in bytes, for one block
+    of draws. With `log_likelihood`, the group of that name scores each observation. A fit that
+    should not be trusted gives a `ConvergenceWarning`, and keeps why in `fit.attrs["problems"]`.
     """
     chosen = parse_method(method, settings)
     key, placement, shown = Key.from_seed(seed), Placement.parse(dtype, device), Progress(progress)

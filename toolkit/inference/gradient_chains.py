@@ -20,7 +20,8 @@ from mizzle.inference.search import Start, find_start
 from mizzle.program.density import Density
 
 _TOLERATED_DIVERGENCES = 0.001
-_RETRIES = 2
+# A run that diverges is tried again at half the step, unless it was slow to mix as well.
+_RETRIES, _LONGEST_RETRIED = 2, 200
 
 
 class GradientChains(MarkovChains):
@@ -30,8 +31,8 @@ class GradientChains(MarkovChains):
     tunes_length: ClassVar[bool] = False
 
     metric: MetricKind = "auto"
-    target_acceptance: float = Field(0.8, gt=0, lt=1)
-    max_warmup: int = Field(400, ge=24)
+    target_acceptance: float = Field(default=0.8, gt=0, lt=1)
+    max_warmup: int = Field(default=400, ge=24)
     max_steps: int
 
     @staticmethod
@@ -74,7 +75,7 @@ class GradientChains(MarkovChains):
             )
             diverged = state.column("diverging")
             too_many = diverged.double().mean() > _TOLERATED_DIVERGENCES
-            if not too_many or not warm.mixed:
+            if not too_many or not warm.mixed or len(state.draws) > _LONGEST_RETRIED:
                 break
             steps = min(2 * tuning.steps, self.max_steps)
             tuning, position = Tuning(tuning.metric, tuning.step_size / 2, steps), state.position

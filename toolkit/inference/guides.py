@@ -159,7 +159,9 @@ class GaussianGuide:
             for name, shape in density.layout.shapes.items()
             for index in np.ndindex(shape)
         ]
-        variables = {"loc": (("unknown",), density.centre + density.spread * mean)}
+        variables: dict[str, tuple[tuple[str, ...], Tensor]] = {
+            "loc": (("unknown",), density.centre + density.spread * mean)
+        }
         if self.full_rank:
             variables["scale_tril"] = (("unknown", "column"), density.spread[:, None] * factor)
         variables["scale"] = (
@@ -198,8 +200,8 @@ class WrittenGuide:
         for name in drawn:
             if name not in wanted:
                 raise ModelError(
-                    f"The guide samples {name!r}, which is not a continuous, unobserved site of the model. "
-                    + choices(name, wanted)
+                    f"The guide samples {name!r}, which is not a continuous, unobserved site of "
+                    "the model. " + choices(name, wanted)
                 )
             ours, theirs = self.guide.sites[name], self.model.sites[name]
             swapped = ours.dims and theirs.dims and ours.dims != theirs.dims

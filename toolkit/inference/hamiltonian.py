@@ -80,7 +80,7 @@ def jittered(step_size: float, like: Tensor, generator: torch.Generator) -> Tens
 
 
 def select(condition: Tensor, chosen: Record, otherwise: Record) -> Record:
-    """Each chain's entries from `chosen` where `condition` holds, and from `otherwise` elsewhere."""
+    """For each chain, `chosen` where `condition` holds and `otherwise` elsewhere."""
     pairs = zip(chosen, otherwise, strict=True)
     return type(chosen)(
         *(torch.where(condition[:, None] if a.ndim > 1 else condition, a, b) for a, b in pairs)

@@ -28,7 +28,7 @@ class HMC(GradientChains):
     name: ClassVar[str] = "hmc"
     tunes_length: ClassVar[bool] = True
 
-    max_steps: int = Field(256, ge=2)
+    max_steps: int = Field(default=256, ge=2)
 
     @staticmethod
     def transition(

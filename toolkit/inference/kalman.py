@@ -46,8 +46,8 @@ class _Ensemble:
 
 
 class _Kalman(Method):
-    members: int | None = Field(None, ge=3)
-    max_steps: int = Field(500, ge=1)
+    members: int | None = Field(default=None, ge=3)
+    max_steps: int = Field(default=500, ge=1)
 
     def iterate(self, density: Density, runs: int, key: Key, progress: Progress) -> _Ensemble:
         size = density.size
@@ -91,7 +91,10 @@ class _Kalman(Method):
         raise NotImplementedError
 
     def unfinished(self, state: _Ensemble) -> list[str]:
-        message = f"The ensemble was still moving after {state.steps} steps. Raise `max_steps` or `members`, or use method='smc'."
+        message = (
+            f"The ensemble was still moving after {state.steps} steps. Raise `max_steps` or "
+            "`members`, or use method='smc'."
+        )
         return [] if state.converged else [message]
 
 
@@ -101,7 +104,7 @@ def _anomalies(rows: Tensor) -> Tensor:
 
 
 class EKI(_Kalman):
-    """Ensemble Kalman inversion, with the prior as a penalty: a point estimate, with no uncertainty."""
+    """Ensemble Kalman inversion, with the prior as a penalty. It gives a point estimate."""
 
     name: ClassVar[str] = "eki"
     point_estimate: ClassVar[bool] = True
@@ -149,8 +152,8 @@ class EKS(_Kalman):
 
     name: ClassVar[str] = "eks"
 
-    runs: int = Field(8, ge=4)
-    ess: int = Field(1000, ge=1)
+    runs: int = Field(default=8, ge=4)
+    ess: int = Field(default=1000, ge=1)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
         density.require_room(4 * self.ess)
@@ -193,7 +196,7 @@ class EKS(_Kalman):
         noise = torch.randn(
             members.shape, generator=generator, dtype=members.dtype, device=members.device
         )
-        # This variance, in place of 2 * step, makes the spread exact at any step for a linear model.
+        # This variance, in place of 2 * step, makes a linear model's spread exact at any step.
         members = (
             members
             - step * pull

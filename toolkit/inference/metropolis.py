@@ -54,7 +54,7 @@ class MH(MarkovChains):
     name: ClassVar[str] = "mh"
     width: ClassVar[int] = 512
 
-    max_warmup: int = Field(1000, ge=24)
+    max_warmup: int = Field(default=1000, ge=24)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
         density.require_room(self.chains * (self.draws or 0) or self.ess)

@@ -101,7 +101,7 @@ class NUTS(GradientChains):
     # Every transition lasts as long as its longest path, so fewer chains waste less.
     width: ClassVar[int] = 64
 
-    max_steps: int = Field(1023, ge=1)
+    max_steps: int = Field(default=1023, ge=1)
 
     @staticmethod
     def transition(

@@ -23,7 +23,7 @@ MAX_LAPLACE_SIZE = 4096
 class _Optimising(Method):
     needs_gradient: ClassVar[bool] = True
 
-    max_steps: int = Field(200, ge=1)
+    max_steps: int = Field(default=200, ge=1)
 
     def peaks(self, density: Density, key: Key, progress: Progress) -> list[Peak]:
         draws, steps = best_draws(density, key), self.max_steps
@@ -101,7 +101,7 @@ class Laplace(_Optimising):
 
     name: ClassVar[str] = "laplace"
 
-    draws: int = Field(4000, ge=100)
+    draws: int = Field(default=4000, ge=100)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
         if density.size > MAX_LAPLACE_SIZE:

@@ -45,8 +45,8 @@ class _Proposals:
 
 
 class _PriorSampling(Method):
-    draws: int = Field(10_000, ge=_RUNS)
-    max_proposals: int | None = Field(None, ge=_RUNS)
+    draws: int = Field(default=10_000, ge=_RUNS)
+    max_proposals: int | None = Field(default=None, ge=_RUNS)
 
     def worth(self, log_likelihood: Tensor) -> float:
         """How many posterior draws these proposals would give."""
@@ -102,7 +102,7 @@ class _PriorSampling(Method):
 
 
 class Rejection(_PriorSampling):
-    """Independent posterior draws: each proposal is kept by its likelihood over the highest seen."""
+    """Independent posterior draws: each is kept by its likelihood over the highest seen."""
 
     name: ClassVar[str] = "rejection"
 

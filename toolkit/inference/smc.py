@@ -27,7 +27,7 @@ from mizzle.program.density import Density
 MAX_SIZE = 512
 _MAX_STAGES = 500
 _MOVES_BETWEEN_FITS = 4
-# Particles move until their correlation with where they were is this low: on the way, and at the end.
+# Particles move until their correlation with where they were is this low: on the way, and last.
 _MEMORY, _FINAL_MEMORY = 0.45, 0.2
 # A shift of the mean by this many standard errors is drift: for a variable, and for the likelihood.
 _DRIFT, _LIKELIHOOD_DRIFT = 3.7, 2.5
@@ -65,11 +65,11 @@ class SMC(Method):
 
     name: ClassVar[str] = "smc"
 
-    particles: int = Field(2048, ge=64, le=2**24)
-    runs: int = Field(32, ge=4, multiple_of=2)
-    ess: int = Field(1000, ge=1)
-    kept_share: float = Field(0.5, gt=0, lt=1)
-    max_moves: int = Field(500, ge=1)
+    particles: int = Field(default=2048, ge=64, le=2**24)
+    runs: int = Field(default=32, ge=4, multiple_of=2)
+    ess: int = Field(default=1000, ge=1)
+    kept_share: float = Field(default=0.5, gt=0, lt=1)
+    max_moves: int = Field(default=500, ge=1)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
         return self.outcome(density, self.temper(density, key, progress), key)

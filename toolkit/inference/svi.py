@@ -36,13 +36,14 @@ class _Window:
 
     length: int
     steps: int = 0
-    position: Tensor | float = 0.0
-    gradient: Tensor | float = 0.0
-    squares: Tensor | float = 0.0
+    # The position, the gradient and its square.
+    sums: Tensor | None = None
 
     def add(self, position: Tensor, gradient: Tensor) -> "_Window":
-        sums = (position + self.position, gradient + self.gradient, gradient**2 + self.squares)
-        return _Window(self.length, self.steps + 1, *sums)
+        terms = torch.stack([position, gradient, gradient**2])
+        return _Window(
+            self.length, self.steps + 1, terms if self.sums is None else self.sums + terms
+        )
 
 
 @dataclass(frozen=True)
@@ -74,20 +75,20 @@ class _Ascent:
 class SVI(Method):
     """Fit `guide` by maximising the ELBO, then take `draws` draws from it.
 
-    The guide is a function, or a Gaussian in the unbounded coordinates: "mean_field", "full_rank",
+    The guide is a function, or a Gaussian in the unbounded coordinates: "mean_field", "full_rank"
     or "auto". That is full rank up to 100 unknowns, and its draws are corrected towards the exact
-    posterior by importance resampling where the weights can be trusted. The fit stops when both its drift and its noise are
-    under `tolerance` of the guide's own width.
+    posterior by importance resampling where the weights can be trusted. The fit stops when both
+    its drift and its noise are under `tolerance` of the guide's own width.
     """
 
     name: ClassVar[str] = "svi"
     needs_gradient: ClassVar[bool] = True
 
     guide: Literal["auto", "mean_field", "full_rank"] | Callable[[], Any] = "auto"
-    particles: int = Field(128, ge=2, le=2**20)
-    draws: int = Field(4000, ge=100)
-    tolerance: float = Field(0.01, gt=0)
-    max_steps: int = Field(5000, ge=1)
+    particles: int = Field(default=128, ge=2, le=2**20)
+    draws: int = Field(default=4000, ge=100)
+    tolerance: float = Field(default=0.01, gt=0)
+    max_steps: int = Field(default=5000, ge=1)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
         params = Params(density.program)
@@ -211,10 +212,8 @@ class SVI(Method):
 
     def _close_window(self, state: _Ascent) -> _Ascent:
         window = state.window
-        position, drift, squares = (
-            torch.as_tensor(part) / window.steps
-            for part in (window.position, window.gradient, window.squares)
-        )
+        assert window.sums is not None
+        position, drift, squares = window.sums / window.steps
         jitter = (squares - drift.square()).clamp(min=0).sqrt()
         noise = jitter / math.sqrt(window.steps)
         drifting = bool((drift.abs() > self.tolerance + 3 * noise).any())

@@ -10,7 +10,7 @@ from torch import Tensor
 from mizzle.execution.progress import Status
 from mizzle.execution.random import Key
 from mizzle.inference.chains import MIXED_R_HAT, trapped_chains
-from mizzle.inference.diagnostics import split_r_hat
+from mizzle.inference.diagnostics import scale_of, split_r_hat
 from mizzle.inference.hamiltonian import Chains, Transition, Tuning
 from mizzle.inference.metric import Metric, MetricKind
 from mizzle.inference.search import Start, starting_points
@@ -77,12 +77,12 @@ def begin(
 
 def step(density: Density, plan: Plan, state: Warmup, key: Key) -> Warmup:
     origin = state.chains.points
-    centre, spread = origin.mean(0), origin.std(0).clamp(min=torch.finfo(origin.dtype).tiny)
-    before = _features((origin - centre) / spread)
+    standard = scale_of(origin)
+    before = _features(standard(origin))
     jumps: list[Tensor] = []
 
     def watch(points: Tensor, acceptance: Tensor) -> None:
-        change = (_features((points - centre) / spread) - before).square().nan_to_num(0.0, 0.0)
+        change = (_features(standard(points)) - before).square().nan_to_num(0.0, 0.0)
         jumps.append(acceptance @ change / len(points))
 
     generator = key.generator(origin.device)
@@ -106,7 +106,7 @@ def step(density: Density, plan: Plan, state: Warmup, key: Key) -> Warmup:
 
 def _features(standard: Tensor) -> Tensor:
     """Each variable and its size, scaled so that an independent draw moves each by 1, squared."""
-    return torch.cat([standard.clamp(-4, 4) / 2**0.5, standard.abs().clamp(max=4) / 0.727**0.5], 1)
+    return torch.cat([standard / 2**0.5, standard.abs() / 0.727**0.5], 1)
 
 
 def _step_factor(accuracy: float, state: Warmup) -> float:

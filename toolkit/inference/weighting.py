@@ -11,14 +11,14 @@ from mizzle.dist.continuous import HALF_LOG_2PI
 from mizzle.errors import ModelError
 from mizzle.execution.batching import Rows
 from mizzle.execution.random import Key
-from mizzle.inference.diagnostics import MAX_PARETO_K, MIN_ESS, pareto_k
+from mizzle.inference.diagnostics import MAX_PARETO_K, pareto_k
 from mizzle.inference.engine import Outcome
 from mizzle.program.density import Density
 
 _TOLERATED_FAILURES = 0.01
 _LEAST_WORTH = 0.1
 _OVERSAMPLING = 4
-_FREEDOM = 2.0
+_FREEDOM = 1.5
 
 
 def systematic_resample(weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
@@ -60,33 +60,41 @@ def reweighted(
 ) -> Outcome | None:
     """Posterior draws by importance resampling from a widened `gaussian`, if the weights allow.
 
-    Half the proposals are Student-t, so that tails which the Gaussian lacks are still reached.
+    A third of the proposals are Gaussian. The rest have Student-t tails, either in all directions
+    at once or in each by itself, so that tails which the Gaussian lacks are still reached.
     """
-    count, size = _OVERSAMPLING * draws, density.size
-    generator = key.child("reweighting").generator(gaussian.mean.device)
+    third, size = _OVERSAMPLING * draws // 3, density.size
+    count, generator = 3 * third, key.child("reweighting").generator(gaussian.mean.device)
     noise = gaussian.noise(count, generator)
-    shapes = noise.new_full((count // 2, 1), _FREEDOM / 2)
-    noise[: count // 2] *= torch.rsqrt(torch._standard_gamma(shapes, generator=generator) / shapes)
-    points, log_gaussian = gaussian.place(noise)
-    squares = noise.square().sum(1)
-    log_heavy = (
-        math.lgamma((_FREEDOM + size) / 2)
-        - math.lgamma(_FREEDOM / 2)
-        - size / 2 * math.log(_FREEDOM / 2)
-    )
-    log_heavy = log_heavy + squares / 2 - (_FREEDOM + size) / 2 * torch.log1p(squares / _FREEDOM)
+    for part, width in ((noise[:third], 1), (noise[third : 2 * third], size)):
+        shapes = noise.new_full((third, width), _FREEDOM / 2)
+        part *= torch.rsqrt(torch._standard_gamma(shapes, generator=generator) / shapes)
+    points, log_peak = gaussian.place(noise)[0], gaussian.place(0 * noise[:1])[1]
+    together, apart = _log_t(noise.square().sum(1), size), _log_t(noise.square(), 1).sum(1)
     log_proposal = (
-        log_gaussian + torch.logaddexp(log_heavy, torch.zeros_like(squares)) - math.log(2)
+        log_peak
+        + torch.stack([together, apart, -noise.square().sum(1) / 2]).logsumexp(0)
+        - math.log(3)
     )
     log_joint = density.log_density(points, _repeated(params, count))
     log_weights = log_joint - log_proposal
     shape, ess = pareto_k(log_weights), weight_ess(log_weights)
-    if not (shape <= MAX_PARETO_K and ess >= min(MIN_ESS, draws / 2)):
+    if not (shape <= MAX_PARETO_K and ess >= _LEAST_WORTH * count):
         return None
     chosen = systematic_resample(log_weights.softmax(0)[None], draws, generator)[0]
     values = density.values(points[chosen], key, _repeated(params, draws))
     diagnostics = {"pareto_k": shape, "ess": min(ess, draws), "reweighted": 1}
     return Outcome(values, (1, draws), {"lp": log_joint[chosen]}, diagnostics)
+
+
+def _log_t(squares: Tensor, size: int) -> Tensor:
+    """The Student-t log density, less that of a standard Gaussian at its peak."""
+    constant = (
+        math.lgamma((_FREEDOM + size) / 2)
+        - math.lgamma(_FREEDOM / 2)
+        - size / 2 * math.log(_FREEDOM / 2)
+    )
+    return constant - (_FREEDOM + size) / 2 * torch.log1p(squares / _FREEDOM)
 
 
 def _repeated(params: Rows, count: int) -> Rows:

@@ -25,7 +25,7 @@ def mask_invalid(decoded: xr.Variable, stored: xr.Variable) -> tuple[xr.Variable
             continue
         # CF says that a limit is packed like the data. Floats beside packed integers are not.
         if kind == "f" and stored.dtype.kind != "f":
-            invalid |= beyond(values, limit)
+            invalid |= beyond(values, np.asarray(limit))
         else:
             pair = stored.to_numpy(), np.asarray(limit).astype(stored.dtype)
             unsigned = str(attrs.get("_Unsigned")).lower() == "true"

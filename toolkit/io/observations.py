@@ -85,7 +85,8 @@ def _read(
         if wanted is not None:
             if not set(wanted) & set(dataset.variables):
                 raise DataError(
-                    f"There is no variable {wanted[0]!r} in {file}. {choices(wanted[0], dataset.data_vars)}"
+                    f"There is no variable {wanted[0]!r} in {file}. "
+                    + choices(wanted[0], dataset.data_vars)
                 )
             dataset = dataset[[name for name in wanted if name in dataset.variables]]
         if dataset.nbytes * count > MAX_BYTES:

@@ -33,7 +33,7 @@ def provenance() -> dict[str, str]:
 
 
 def save(result: xr.DataTree | xr.Dataset, path: PathLike) -> None:
-    """Write `result` as netCDF. A file already at `path` is untouched until the new one is whole."""
+    """Write `result` as netCDF. A file already at `path` stays until the new one is whole."""
     if not isinstance(result, xr.DataTree | xr.Dataset):
         raise DataError(f"save takes a DataTree or a Dataset, not a {type(result).__name__}.")
     tree = result if isinstance(result, xr.DataTree) else xr.DataTree(result)

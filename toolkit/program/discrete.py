@@ -62,7 +62,7 @@ def finite_ranges(program: Program, key: Key) -> dict[str, range]:
 
 @dataclass(frozen=True)
 class Summation:
-    """The discrete sites as `joint` combinations, times `entrywise` ones that every entry shares."""
+    """The discrete sites as `joint` combinations, times `entrywise` ones for each entry."""
 
     program: Program
     joint: dict[str, Tensor]  # combination, then the site's shape

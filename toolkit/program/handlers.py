@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 class _Handled:
     """A model whose `sample` statements pass through `change` before they take effect."""
 
-    def __init__(self, model: Any, replacements: Mapping[str, Any]) -> None:
+    def __init__(self, model: Any, replacements: Mapping[Any, Any]) -> None:
         if not callable(model):
             raise ModelError(f"A model is a function, not {model!r}. Pass it without calling it.")
         self.model = model

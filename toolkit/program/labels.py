@@ -162,7 +162,7 @@ def _match(ours: "pd.Index[Any]", theirs: "pd.Index[Any]") -> NDArray[np.intp]:
     # Coordinates that went through float32 differ from the same ones in float64.
     order = theirs.argsort()
     ascending = theirs[order].astype(np.float64)
-    spacing = np.diff(np.unique(np.asarray(ours))).min(initial=np.inf)
+    spacing = np.diff(np.unique(np.asarray(ours, dtype=np.float64))).min(initial=np.inf)
     rounding = 2.0**-22 * np.abs(np.asarray(ascending)).max()
     found = ascending.get_indexer(
         ours.astype(np.float64), method="nearest", tolerance=min(rounding, 0.1 * spacing)

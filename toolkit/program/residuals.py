@@ -27,7 +27,8 @@ class Residuals:
         program = density.program
         if density.rounded or density.summation or program.names("factor") or not density.proper:
             raise ModelError(
-                f"{method} cannot take discrete unknowns, flat priors or mz.factor. Use method='smc'."
+                f"{method} cannot take discrete unknowns, flat priors or mz.factor. "
+                "Use method='smc'."
             )
         draws = density.draw_prior(
             _PRIOR_DRAWS if program.executor.mode != "single" else 2048, key.child("moments")

@@ -91,7 +91,9 @@ class Run:
         if next(statement.distribution.labelled_parameters(), None) is not None:
             statement.distribution = align_parameters(statement, dims or (), axes)
         distribution = statement.distribution
-        shape = settle_shape(statement, dims, observed and tuple(observed.value.shape), axes)
+        shape = settle_shape(
+            statement, dims, None if observed is None else observed.value.shape, axes
+        )
 
         if observed is None:
             value = self._latent_value(statement, shape)

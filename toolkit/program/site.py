@@ -136,7 +136,7 @@ def settle_shape(
     own = distribution.shape
     expands = not distribution.batch_shape or statement.dims is not None
     expands = expands or next(distribution.labelled_parameters(), None) is not None
-    shape = own if observed is None else observed
+    shape = own if observed is None else tuple(observed)
     if dims is not None:
         if observed is None:
             shape = _sizes(dims, own, axes, owner)

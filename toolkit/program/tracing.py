@@ -142,7 +142,7 @@ class Program:
         count: int,
         field: str = "value",
     ) -> Rows:
-        """A `field` of the sites `names`, from a run for each row. NaN where a site is not reached."""
+        """A `field` of the sites `names`, from a run for each row; NaN where not reached."""
         self.require_room(names, count)
 
         def record(row: Rows) -> Rows:

@@ -1,0 +1,73 @@
+import subprocess
+import sys
+
+import netCDF4
+import numpy as np
+import pytest
+import xarray as xr
+
+import mizzle as mz
+from mizzle.models import one_cloud
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return mz.infer(mz.condition(one_cloud, {"position": 30.0}), "hmc", seed=0, progress=False)
+
+
+def test_a_result_is_plain_netcdf_with_its_provenance(fit, tmp_path):
+    mz.save(fit, tmp_path / "new folder" / "fit.nc")
+    with netCDF4.Dataset(tmp_path / "new folder" / "fit.nc") as file:
+        assert (file.mizzle_format, file.seed, file.mizzle_version) == (1, 0, mz.__version__)
+        assert "chains" in file.settings and file["posterior/speed"].units == "m s-1"
+    assert "mizzle_format" not in fit.attrs
+
+
+def test_a_dataset_comes_back_as_one_without_its_packing(tmp_path):
+    dataset = xr.Dataset({"t": ("x", [0.123456, 1e6])}, {"x": ["a", "b"]})
+    dataset["t"].encoding = {"dtype": "int16", "scale_factor": 0.1}
+    mz.save(dataset, tmp_path / "data.nc")
+    xr.testing.assert_equal(mz.load(tmp_path / "data.nc"), dataset)
+
+
+def test_a_failed_save_leaves_the_old_file_and_no_litter(fit, tmp_path):
+    mz.save(fit, tmp_path / "fit.nc")
+    with pytest.raises(mz.DataError, match="Cannot write"):
+        mz.save(xr.Dataset({"bad": ("x", np.array([object(), object()]))}), tmp_path / "fit.nc")
+    assert [path.name for path in tmp_path.iterdir()] == ["fit.nc"]
+    assert mz.load(tmp_path / "fit.nc").identical(fit)
+
+
+def test_a_file_that_another_process_has_open_is_replaced(fit, tmp_path):
+    path = tmp_path / "fit.nc"
+    mz.save(xr.Dataset({"old": 7}), path)
+    code = "import sys, netCDF4; f = netCDF4.Dataset(sys.argv[1]); print(flush=True)"
+    code += "; input(); print(f['old'][...])"
+    with subprocess.Popen(
+        [sys.executable, "-c", code, path], stdin=-1, stdout=-1, text=True
+    ) as reader:
+        reader.stdout.readline()
+        mz.save(fit, path)
+        assert reader.communicate("\n")[0].strip() == "7"
+    assert mz.load(path).identical(fit)
+
+
+def test_saving_follows_a_link_and_keeps_permissions(fit, tmp_path):
+    (tmp_path / "real.nc").touch(0o600)
+    (tmp_path / "link.nc").symlink_to("real.nc")
+    mz.save(fit, tmp_path / "link.nc")
+    assert (tmp_path / "link.nc").is_symlink() and (
+        tmp_path / "real.nc"
+    ).stat().st_mode & 0o777 == 0o600
+
+
+def test_files_that_cannot_be_loaded_are_named(tmp_path):
+    xr.Dataset(attrs={"mizzle_format": 99}).to_netcdf(tmp_path / "future.nc")
+    (tmp_path / "text.nc").write_text("hello")
+    for name, message in (
+        ("future", "version 99"),
+        ("text", "Cannot read .*text.nc"),
+        ("absent", "no file"),
+    ):
+        with pytest.raises(mz.DataError, match=message):
+            mz.load(tmp_path / f"{name}.nc")
