@@ -9,6 +9,7 @@ from mizzle.dist.continuous import (
     HalfNormal, InverseGamma, Kumaraswamy, Laplace, LogNormal, Normal, Pareto, StudentT, Uniform,
     VonMises, Weibull,
 )
+from mizzle.dist.correlated import CorrelatedNormal
 from mizzle.dist.discrete import (
     Bernoulli, Binomial, Categorical, Geometric, Multinomial, NegativeBinomial, OneHotCategorical,
     Poisson,
@@ -18,7 +19,7 @@ from mizzle.dist.multivariate import (
     Dirichlet, LKJCholesky, LowRankMultivariateNormal, MultivariateNormal,
 )
 
-__all__ = ["Censored", "Flat", "Ordered", "Truncated", "TruncatedNormal",
+__all__ = ["CorrelatedNormal","Censored", "Flat", "Ordered", "Truncated", "TruncatedNormal",
     "Bernoulli", "Beta", "Binomial", "Categorical", "Cauchy", "Chi2", "Dirichlet", "Distribution",
     "Exponential", "FisherSnedecor", "Gamma", "GeneralizedPareto", "Geometric", "Gumbel",
     "HalfCauchy", "HalfNormal", "InverseGamma", "Kumaraswamy", "LKJCholesky", "Laplace",

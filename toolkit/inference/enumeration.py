@@ -96,8 +96,8 @@ class Enumerate(Method):
         if not density.is_rounded.all() or count > MAX_STATES:
             raise ModelError(
                 f"These discrete sites have too many combinations to add up: "
-                f"{listing(density.rounded)}. The limit is {MAX_STATES:,}, or fewer beside continuous "
-                "sites. Use method='mh'."
+                f"{listing(density.rounded)}. The limit is {MAX_STATES:,}, or fewer beside "
+                "continuous sites. Use method='mh'."
             )
         ranges, layout = finite_ranges(density.program, key), density.layout
         lengths = [

@@ -1,5 +1,6 @@
 """Stochastic variational inference: natural-gradient ascent of the ELBO, with no rate to tune."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import torch
 import xarray as xr
-from pydantic import Field
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from mizzle.errors import ModelError, SettingsError
@@ -17,10 +18,12 @@ from mizzle.execution.driver import drive
 from mizzle.execution.progress import Progress, Status
 from mizzle.execution.random import Key
 from mizzle.inference.engine import Method, Outcome
-from mizzle.inference.guides import Estimate, GaussianGuide, Guide, Params, WrittenGuide
+from mizzle.inference.guides import Estimate, GaussianGuide, Guide, Params
 from mizzle.inference.search import best_draws, find_start, missed_peaks
 from mizzle.inference.weighting import approximate_draws, reweighted
+from mizzle.inference.written_guide import WrittenGuide
 from mizzle.program.density import Density
+from mizzle.program.minibatch import Minibatches
 
 MAX_FULL_RANK_SIZE = 2048
 _FULL_RANK_BY_DEFAULT = 100
@@ -79,6 +82,8 @@ class SVI(Method):
     or "auto". That is full rank up to 100 unknowns, and its draws are corrected towards the exact
     posterior by importance resampling where the weights can be trusted. The fit stops when both
     its drift and its noise are under `tolerance` of the guide's own width.
+
+    `minibatch={"time": 500}` scores only 500 entries of that dimension for each particle.
     """
 
     name: ClassVar[str] = "svi"
@@ -86,6 +91,7 @@ class SVI(Method):
 
     guide: Literal["auto", "mean_field", "full_rank"] | Callable[[], Any] = "auto"
     particles: int = Field(default=128, ge=2, le=2**20)
+    minibatch: dict[str, PositiveInt] | None = Field(default=None, min_length=1, max_length=1)
     draws: int = Field(default=4000, ge=100)
     tolerance: float = Field(default=0.01, gt=0)
     max_steps: int = Field(default=5000, ge=1)
@@ -93,22 +99,40 @@ class SVI(Method):
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
         params = Params(density.program)
         density.require_room(self.draws)
-        guide, rate, problems = self._guide(density, params, key, progress)
+        batches = Minibatches(density, self.minibatch, key) if self.minibatch else None
+        guide, rate, problems = self._guide(
+            batches.typical if batches else density, params, key, progress
+        )
+
+        def on_next_batch(state: _Ascent, key: Key) -> Guide:
+            if batches is None:
+                return guide
+            centre = guide.centre(
+                state.learned, state.params, key.child("centre").generator(state.learned.device)
+            )
+            changed = copy.copy(guide)
+            changed.density = batches.near(
+                {**centre, **params.rows(state.params, 1)}, key.child("batch")
+            )
+            return changed
+
         ones = torch.ones_like(torch.cat([guide.initial, params.initial]))
         units = 0.1 * torch.where(params.initial == 0, 1.0, params.initial.abs())
         state = _Ascent(
             guide.initial, params.initial, units, rate, _Window(_FIRST_WINDOW), 0 * ones, ones
         )
-        state = drive(partial(self._step, guide), state, key.child("ascent"), progress)
+        state = drive(
+            lambda s, k: self._step(on_next_batch(s, k), s, k), state, key.child("ascent"), progress
+        )
         if not state.converged:
             problems.append(
                 f"The guide was still moving after {self.max_steps} steps. Raise `max_steps` or "
                 "`particles`."
             )
         outcome = approximate_draws(
-            partial(guide.draw, state.learned, state.params), self.draws, key
+            partial(on_next_batch(state, key).draw, state.learned, state.params), self.draws, key
         )
-        if self.guide == "auto" and isinstance(guide, GaussianGuide):
+        if self.guide == "auto" and isinstance(guide, GaussianGuide) and batches is None:
             rows = params.rows(state.params, 1)
             if better := reweighted(density, guide.gaussian(state.learned), self.draws, key, rows):
                 own = outcome.diagnostics

@@ -2,7 +2,9 @@
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from mizzle.errors import ModelError
 from mizzle.execution.batching import Executor, Rows
 from mizzle.execution.random import Key
 from mizzle.program.discrete import SCORED, Summation, discrete_names
+from mizzle.program.labels import Subset
 from mizzle.program.layout import Layout
 from mizzle.program.run import Run
 from mizzle.program.tracing import Program, total
@@ -65,21 +68,34 @@ class Density:
         self.spread = torch.where(spread > 0, spread, 1.0)
         self._log_spread = self.spread.log().sum()
 
+        # A term of the sites' unbounded forms that is added to the likelihood.
+        self.correction: Callable[[Rows], Tensor] | None = None
         self.executor = program.executor
         if self.summation is not None:
             # With its discrete values fixed, a model that branches on them can be batched.
-            example = self.unpack(self.centre.new_zeros(2, self.size))
-            self.executor = Executor.plan(
-                self._split_terms, example, self.placement, program.memory
-            )
+            self.executor = self._plan()
         self.batched = self.executor.mode != "single"
+
+    def _plan(self) -> Executor:
+        example = self.unpack(self.centre.new_zeros(2, self.size))
+        return Executor.plan(self._split_terms, example, self.placement, self.program.memory)
+
+    def _with(self, **changes: Any) -> "Density":
+        other = copy.copy(self)
+        other.program = replace(self.program, **changes)
+        other.summation = self.summation and replace(self.summation, program=other.program)
+        return other
 
     def in_own_units(self) -> "Density":
         """The density of the sites' values, with no Jacobians, whose peak is the usual MAP."""
-        other = copy.copy(self)
-        other.program = replace(self.program, jacobians=False)
-        other.summation = self.summation and replace(self.summation, program=other.program)
+        other = self._with(jacobians=False)
         other._log_spread = torch.zeros_like(self._log_spread)
+        return other
+
+    def on(self, subset: Subset, *, replan: bool = False) -> "Density":
+        """The density with only `subset` of the data. `replan` sizes its blocks to that."""
+        other = self._with(subset=subset)
+        other.executor = other._plan() if replan else self.executor
         return other
 
     def require_room(self, draws: int) -> None:
@@ -128,7 +144,9 @@ class Density:
 
     def log_terms(self, points: Tensor, params: Rows | None = None) -> tuple[Tensor, Tensor]:
         """The log prior and log likelihood of each row; both minus infinity where it fails."""
-        rows = self.executor.map(self._split_terms, self.unpack(points, params), len(points))
+        rows = self._once_each(
+            lambda free, count: self.executor.map(self._split_terms, free, count), points, params
+        )
         if not rows:
             rows = dict.fromkeys(("prior", "likelihood"), points.new_full((len(points),), math.nan))
         valid = self.count_failures(rows["prior"] + rows["likelihood"])
@@ -160,10 +178,17 @@ class Density:
 
     def log_joint(self, free: Rows, values: Rows | None = None) -> Tensor:
         """For one draw, whose sites are given in unbounded form or as `values`."""
+        values = values or {}
         if self.summation is not None:
-            return self.summation.log_sum(self.summation.runs(free, values or {}), SCORED)
-        run = self.program.run(free=free, values=values or {}, fixed=True, score=True)
-        return total([*(site.log_prob for site in run.sites.values()), *run.log_jacobians])
+            runs = self.summation.runs(free, values)
+            run, log_joint = runs[0][0], self.summation.log_sum(runs, SCORED)
+        else:
+            run = self.program.run(free=free, values=values, fixed=True, score=True)
+            log_joint = total([*(site.log_prob for site in run.sites.values()), *run.log_jacobians])
+        if self.correction is None:
+            return log_joint
+        given = {n: transforms.unconstrain(v, run.sites[n].support) for n, v in values.items()}
+        return log_joint + self.correction({**free, **given})
 
     def _split_terms(self, free: Rows) -> Rows:
         if self.summation is not None:
@@ -182,6 +207,8 @@ class Density:
                 # Weights must start from the distribution that the prior draws came from.
                 stand_in = site.distribution.stand_in_log_prob(site.value).sum()
                 prior, likelihood = prior + stand_in, likelihood - stand_in
+        if self.correction is not None:
+            likelihood = likelihood + self.correction(free)
         return {"prior": prior, "likelihood": likelihood}
 
     def count_failures(self, log_density: Tensor) -> Tensor:
@@ -194,10 +221,24 @@ class Density:
 
     def values(self, points: Tensor, key: Key, params: Rows | None = None) -> Rows:
         """The latent and deterministic sites for each row, as the model sees them."""
-        return self.complete(self.unpack(points, params), {}, len(points), key)
+        return self._once_each(
+            lambda free, count: self.complete(free, {}, count, key), points, params
+        )
+
+    def _once_each(
+        self, function: Callable[[Rows, int], Rows], points: Tensor, params: Rows | None
+    ) -> Rows:
+        """`function` of the rows. A discrete model that runs draw by draw skips the repeats."""
+        if self.batched or len(self.rounded) < len(self.layout.shapes):
+            return function(self.unpack(points, params), len(points))
+        states, index = self.free(points).round().unique(dim=0, return_inverse=True)
+        rows = function(self.layout.unpack(states), len(states))
+        return {name: value[index] for name, value in rows.items()}
 
     def complete(self, free: Rows, values: Rows, count: int, key: Key) -> Rows:
         """As `values`, from sites in either form. Those that were summed out are drawn."""
+        if self.program.subset is not None:
+            return self._with(subset=None).complete(free, values, count, key)
 
         def parts(row: Rows) -> tuple[Rows, Rows]:
             return {n: row[n] for n in free}, {n: v for n, v in row.items() if n not in free}
@@ -211,9 +252,12 @@ class Density:
         inputs = {**free, **values}
         if (summation := self.summation) is not None:
             generator = key.child("discrete").generator(self.placement.device)
-            inputs |= self.executor.map(
+            drawn = self.executor.map(
                 lambda row: summation.draw(*parts(row), generator), inputs, count
             )
+            if not summation.entrywise:
+                return drawn
+            inputs |= drawn
         return self.program.collect(self.recorded, run_row, inputs, count)
 
 

@@ -96,10 +96,6 @@ class Summation:
                 return verified
         return None
 
-    @property
-    def names(self) -> list[str]:
-        return [*self.joint, *self.entrywise]
-
     def _values(self, joint: int | Tensor, entrywise: int | Tensor) -> dict[str, Tensor]:
         shared = {
             name: states[entrywise].expand(self.shape) for name, states in self.entrywise.items()
@@ -159,19 +155,26 @@ class Summation:
         return _log_sum(self._tables(runs, kinds)[0], 0)
 
     def draw(self, free: Rows, given: Rows, generator: torch.Generator) -> Rows:
-        """The discrete sites, drawn from their posterior given the continuous ones."""
-        weights, entries = self._tables(self.runs(free, given), SCORED)
+        """The discrete sites, drawn from their posterior given the continuous ones.
+
+        With no `entrywise` sites the chosen run is one already made, so all its sites come too.
+        """
+        runs = self.runs(free, given)
+        weights, entries = self._tables(runs, SCORED)
 
         def choose(log_weights: Tensor) -> Tensor:
             waiting = Noise(tuple(log_weights.shape), generator).exponential()
             return (log_weights - waiting.log()).argmax(0)
 
         joint = choose(weights)[None]
+        if entries is None:
+            return {
+                name: torch.stack([self.program.entry(row[0], name) for row in runs])[joint][0]
+                for name in self.program.names("latent", "deterministic")
+            }
+        chosen = choose(entries[joint][0]).reshape(self.shape)
         values = {name: states[joint][0] for name, states in self.joint.items()}
-        if entries is not None:
-            chosen = choose(entries[joint][0]).reshape(self.shape)
-            values |= {name: states[chosen] for name, states in self.entrywise.items()}
-        return values
+        return values | {name: states[chosen] for name, states in self.entrywise.items()}
 
     def probabilities(self, free: Rows, ranges: dict[str, range]) -> Rows:
         """For each discrete site, the chance of each value (the last axis) given the rest."""

@@ -30,12 +30,37 @@ class Axis:
     declared: bool = False
 
 
+@dataclass(frozen=True)
+class Subset:
+    """Some entries of one dimension, each of which stands for `weight` entries."""
+
+    dim: str
+    indices: Tensor
+    weight: float
+
+    def take(self, tensor: Tensor, dims: Sequence[str] | None) -> Tensor:
+        """The entries of `tensor`, whose last axes are the last of `dims`."""
+        if not dims or self.dim not in dims:
+            return tensor
+        axis = dims.index(self.dim) - len(dims)
+        repeated = tensor.ndim < -axis or tensor.shape[axis] == 1
+        return tensor if repeated else tensor.index_select(axis, self.indices)
+
+
 class Axes:
     """The dimensions of one model. The first labels that it sees for a name define it."""
 
     def __init__(self) -> None:
         self.known: dict[str, Axis] = {}
         self._told: set[str] = set()
+
+    def within(self, subset: Subset | None) -> "Axes":
+        """These axes, as long as they are in `subset`."""
+        if subset is None:
+            return self
+        shorter = Axes()
+        shorter.known = {**self.known, subset.dim: Axis(len(subset.indices))}
+        return shorter
 
     def declare(self, dims: Dims, owner: str) -> tuple[str, ...]:
         """Record the sizes and coordinates in a site's `dims`, and return their names."""

@@ -75,12 +75,16 @@ def data(array: Value, dims: Dims | None = None) -> Tensor:
 
     A DataArray is put in the order of `dims`, and matched by label to the model's other data.
     """
-    axes = current_run().context.axes
+    run = current_run()
+    axes = run.context.axes
     owner = f"The array {getattr(array, 'name', None) or 'given to mz.data'!r}"
     names = None if dims is None else axes.declare(dims, owner)
     if isinstance(array, xr.DataArray):
-        return as_tensor(axes.align(array, names or [str(dim) for dim in array.dims], owner))
-    tensor = as_tensor(array)
-    if names is not None:
-        axes.require_shape(names, tuple(tensor.shape), owner)
+        names = names or tuple(map(str, array.dims))
+        tensor = as_tensor(axes.align(array, names, owner))
+    else:
+        tensor = as_tensor(array)
+        if names is not None:
+            axes.require_shape(names, tuple(tensor.shape), owner)
+    tensor = tensor if run.subset is None else run.subset.take(tensor, names)
     return tensor.clone() if tensor is array else tensor

@@ -12,9 +12,10 @@ from torch.distributions.constraints import Constraint
 
 from mizzle.dist import transforms
 from mizzle.dist.base import Shape
+from mizzle.dist.missing import Missing
 from mizzle.errors import ModelError
 from mizzle.execution.tensors import PLACEMENT, Placement, Value, as_tensor
-from mizzle.program.labels import Axes, Dims, check_name
+from mizzle.program.labels import Axes, Dims, Subset, check_name
 from mizzle.program.site import (
     Observed,
     Site,
@@ -63,6 +64,7 @@ class Run:
     redraw_observed: bool = False
     # The run ends after this site, which spares the rest of the model.
     stop_after: str | None = None
+    subset: Subset | None = None
 
     sites: dict[str, Site] = field(default_factory=dict, init=False)
     log_jacobians: list[Tensor] = field(default_factory=list, init=False)
@@ -86,14 +88,13 @@ class Run:
         dims = dims_of(statement, axes)
         observed = None
         if statement.obs is not None:
-            observed = observe(statement, dims, axes, self.context.observed.get(name))
-            self.context.observed[name] = observed
+            observed = self._observe(statement, dims)
         if next(statement.distribution.labelled_parameters(), None) is not None:
-            statement.distribution = align_parameters(statement, dims or (), axes)
+            statement.distribution = align_parameters(statement, dims or (), axes, self.subset)
         distribution = statement.distribution
-        shape = settle_shape(
-            statement, dims, None if observed is None else observed.value.shape, axes
-        )
+        subset = self.subset if self.subset and self.subset.dim in (dims or ()) else None
+        observed_shape = None if observed is None else observed.value.shape
+        shape = settle_shape(statement, dims, observed_shape, axes.within(subset))
 
         if observed is None:
             value = self._latent_value(statement, shape)
@@ -107,11 +108,26 @@ class Run:
             site.log_prob = distribution.score_present(value, observed.missing)
         elif self.score:
             site.log_prob = distribution.score(value, in_support=name in self.free)
+        if site.log_prob is not None and subset is not None:
+            site.log_prob = subset.weight * site.log_prob
         self.record(site)
         if observed is not None and observed.missing is None:
             value = distribution.as_drawn(value)
         # A copy, so that `state += change` in the model alters neither the record nor the data.
         return value.clone()
+
+    def _observe(self, statement: Statement, dims: tuple[str, ...] | None) -> Observed:
+        kept, subset = self.context.observed, self.subset
+        if subset is None or not dims or subset.dim not in dims:
+            kept[statement.name] = observe(
+                statement, dims, self.context.axes, kept.get(statement.name)
+            )
+            return kept[statement.name]
+        whole = kept[statement.name]
+        if whole.computed:
+            return observe(statement, dims, self.context.axes, whole)
+        missing = whole.missing and Missing(subset.take(whole.missing.mask, dims))
+        return Observed(None, subset.take(whole.value, dims), missing)
 
     def _latent_value(self, statement: Statement, shape: Shape) -> Tensor:
         name, distribution = statement.name, statement.distribution
@@ -157,7 +173,7 @@ class Run:
         names, value = axes.declare(dims, owner), site.value
         if expand and value.ndim == 0 and all(name in axes.known for name in names):
             value = value.expand([axes.known[name].size for name in names])
-        axes.require_shape(names, tuple(value.shape), owner)
+        axes.within(self.subset).require_shape(names, tuple(value.shape), owner)
         return replace(site, dims=names, value=value)
 
     def record(self, site: Site) -> Site:

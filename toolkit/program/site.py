@@ -15,7 +15,7 @@ from mizzle.dist.missing import Missing
 from mizzle.errors import DataError, ModelError
 from mizzle.execution.tensors import Value, as_tensor, is_batched
 from mizzle.io.units import convert
-from mizzle.program.labels import Axes, Dims
+from mizzle.program.labels import Axes, Dims, Subset
 
 
 @dataclass
@@ -106,7 +106,9 @@ def dims_of(statement: Statement, axes: Axes) -> tuple[str, ...] | None:
     return tuple(found) or None
 
 
-def align_parameters(statement: Statement, dims: tuple[str, ...], axes: Axes) -> Distribution:
+def align_parameters(
+    statement: Statement, dims: tuple[str, ...], axes: Axes, subset: Subset | None
+) -> Distribution:
     """The site's distribution with each DataArray parameter laid out along `dims`."""
     distribution = statement.distribution
     owner = f"A parameter of site {statement.name!r}"
@@ -123,7 +125,8 @@ def align_parameters(statement: Statement, dims: tuple[str, ...], axes: Axes) ->
         if event_dim > 1 and not np.array_equal(values, parameter.transpose(*order, *inner)):
             raise DataError(f"{owner} is a matrix whose labels are not in the site's order.")
         absent = [axis for axis, name in enumerate(batch_dims) if name not in order]
-        return np.expand_dims(values, absent) if order else values
+        values = np.expand_dims(values, absent) if order else values
+        return subset.take(as_tensor(values), [*batch_dims, *inner]) if subset else values
 
     return distribution.map_parameters(align)
 

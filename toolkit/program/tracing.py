@@ -14,6 +14,7 @@ from mizzle.execution.batching import Executor, Rows, is_blow_up
 from mizzle.execution.guard import Guard, users_line
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import Value, as_tensor
+from mizzle.program.labels import Subset
 from mizzle.program.run import ANY_SITE, Context, Model, Run
 from mizzle.program.site import Site, Statement
 
@@ -82,6 +83,7 @@ class Program:
     # Sites that only some branches of the model reach.
     optional: frozenset[str] = frozenset()
     jacobians: bool = True
+    subset: Subset | None = None
 
     @classmethod
     def inspect(cls, model: Model, context: Context, key: Key, memory: int) -> "Program":
@@ -118,7 +120,7 @@ class Program:
         if self.executor.mode == "single":
             # A model that branches may reach its sites in another order.
             options.pop("stop_after", None)
-        run = Run(self.context, **options)
+        run = Run(self.context, subset=self.subset, **options)
 
         def complete() -> None:
             self.model()
@@ -147,11 +149,11 @@ class Program:
 
         def record(row: Rows) -> Rows:
             run = run_row(row)
-            return {name: self._entry(run, name, field) for name in names}
+            return {name: self.entry(run, name, field) for name in names}
 
         return self.executor.map(record, inputs, count) if names else {}
 
-    def _entry(self, run: Run, name: str, field: str) -> Tensor:
+    def entry(self, run: Run, name: str, field: str = "value") -> Tensor:
         if name in run.sites and name not in run.skipped:
             value: Tensor = getattr(run.sites[name], field)
             return as_tensor(value, self.context.placement) if name in self.optional else value

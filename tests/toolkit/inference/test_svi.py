@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import xarray as xr
 
 import mizzle as mz
 from mizzle import dist
@@ -115,3 +116,31 @@ def test_running_out_of_steps_is_reported():
 def test_faults_in_a_guide_are_named(guide, message):
     with pytest.raises(mz.ModelError, match=message):
         fit(SEEN, guide=guide)
+
+
+def long_record(transform=lambda x: x):
+    rng = np.random.default_rng(0)
+    x = xr.DataArray(rng.normal(size=20_000), dims="time")
+    error = 1 + x**2
+    y = (2 * x + error * rng.normal(size=20_000)).where(x < 2)
+
+    def model():
+        slope = mz.sample("slope", dist.Normal(0, 10))
+        trend = mz.deterministic("twice", 2 * slope) / 2 * transform(mz.data(x))
+        mz.sample("y", dist.Normal(trend, error), obs=y)
+
+    precision = 0.01 + float((x**2 / error**2).where(x < 2).sum())
+    return model, float((x * y / error**2).sum()) / precision, precision**-0.5
+
+
+@pytest.mark.parametrize("guide", ["auto", normal_guide("slope")])
+def test_minibatches_reach_the_whole_datas_posterior(guide):
+    model, mean, deviation = long_record()
+    slope = fit(model, guide=guide, minibatch={"time": 200})["posterior"]["slope"]
+    assert float(slope.mean()) == pytest.approx(mean, abs=0.1 * deviation)
+    assert float(slope.std()) == pytest.approx(deviation, rel=0.05)
+
+
+def test_minibatches_of_dependent_entries_are_refused():
+    with pytest.raises(mz.ModelError, match="do not add up"):
+        fit(long_record(lambda x: x.cumsum(0))[0], minibatch={"time": 200})
