@@ -9,8 +9,9 @@ import numpy as np
 POSTERIORS = Path(
     os.environ.get("MIZZLE_POSTERIORS", Path(__file__).parents[2] / "shared/data/posteriors")
 )
-# Heavy-tailed, so that their means and deviations settle too slowly to compare.
-BY_QUANTILES = {("one_comp_mm_elim_abs", "K_m")}
+# These two rise together along a ridge whose density falls as the inverse cube, so neither has a
+# finite variance, and no run's deviation settles.
+BY_QUANTILES = {("one_comp_mm_elim_abs", "K_m"), ("one_comp_mm_elim_abs", "V_m")}
 
 
 def rk4(tendency, state, dt, steps):

@@ -1,5 +1,6 @@
 """Inference on physics models of climate and weather."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING
 
@@ -98,12 +99,22 @@ if TYPE_CHECKING:
     from mizzle.program.tracing import trace
 else:
 
+    def _load(module):
+        # Collections in the middle of importing torch free nothing, and add a quarter to the time.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return importlib.import_module(f"mizzle.{module}")
+        finally:
+            if collecting:
+                gc.enable()
+
     def __getattr__(name):
         if name in _SUBPACKAGES:
-            return importlib.import_module(f"mizzle.{name}")
+            return _load(name)
         for home, names in _HOMES.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f"mizzle.{home}"), name)
+                globals()[name] = getattr(_load(home), name)
                 return globals()[name]
         raise AttributeError(f"module 'mizzle' has no attribute {name!r}")
 
