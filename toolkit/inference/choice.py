@@ -110,8 +110,9 @@ METHODS: dict[str, type[Method]] = {
 def parse_method(method: str | Method, settings: dict[str, Any]) -> Method:
     if isinstance(method, Method):
         return type(method)(**{**dict(method), **settings})
-    if not isinstance(method, str) or method not in METHODS:
-        raise SettingsError(f"There is no method {method!r}. {choices(str(method), METHODS)}")
+    method = str(method).lower()
+    if method not in METHODS:
+        raise SettingsError(f"There is no method {method!r}. {choices(method, METHODS)}")
     own = METHODS[method].model_fields
     for name in settings.keys() - own.keys():
         owners = [key for key, kind in METHODS.items() if name in kind.model_fields]
