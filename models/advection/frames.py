@@ -1,6 +1,8 @@
 """Finding the image sequence in a Dataset: its variable, times, and place on the ground."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -8,11 +10,13 @@ from numpy.typing import NDArray
 
 from mizzle.dynamics.grid import Grid
 from mizzle.errors import DataError, choices, listing
-from mizzle.io.times import elapsed_seconds, is_time
+from mizzle.io.times import claims_time, elapsed_seconds, holds_dates, is_time
 
 MIN_SIDE = 16
 MAX_FRAMES = 1500
 MAX_PIXELS = 2**28
+# How far a step in latitude and longitude may be from the median step.
+_UNEVEN = 0.25
 _EARTH_RADIUS = 6_371_000.0
 # What marks a coordinate as each axis: its names, its standard name, and its units.
 _SIGNS = {
@@ -35,7 +39,7 @@ class Frames:
 def find_frames(observations: xr.Dataset | xr.DataArray, variable: str | None) -> Frames:
     images = _choose_variable(observations, variable)
     name = images.name
-    time = next((d for d in images.dims if d in images.coords and is_time(d, images[d])), None)
+    images, time = _index_by_time(images)
     space = [dim for dim in images.dims if dim != time and images.sizes[dim] > 1]
     if (time is None and len(space) == 2) or (time is not None and images.sizes[time] < 2):
         raise DataError(
@@ -62,7 +66,20 @@ def find_frames(observations: xr.Dataset | xr.DataArray, variable: str | None) -
         raise DataError(
             f"Frames of {name!r} have repeated or missing times: {listing(repeated, 3)}."
         )
-    return _turn_upright(images.transpose(time, *space), seconds)
+    return _turn_upright(_joined_at_seam(images.transpose(time, *space)), seconds)
+
+
+def _index_by_time(images: xr.DataArray) -> tuple[xr.DataArray, Hashable | None]:
+    """`images` with its time coordinate as a dimension, and the name of that."""
+    times = [c for c in images.coords.values() if c.ndim == 1 and is_time(c.name, c)]
+    if not times:
+        return images, None
+    time = max(
+        times, key=lambda c: (c.size > 1, holds_dates(c), claims_time(c.name, c), c.name in c.dims)
+    )
+    return images if time.name in time.dims else images.swap_dims(
+        {time.dims[0]: time.name}
+    ), time.name
 
 
 def _choose_variable(observations: xr.Dataset | xr.DataArray, variable: str | None) -> xr.DataArray:
@@ -122,12 +139,8 @@ def _ground(images: xr.DataArray) -> NDArray[np.float64]:
         longitude, latitude = (
             np.radians(c.transpose(*space).to_numpy().astype(float)) for c in pair
         )
-        # The mean over the grid of each step's length; the wrap allows for the date line.
-        turns = [(np.diff(longitude, axis=axis) + np.pi) % (2 * np.pi) - np.pi for axis in (0, 1)]
-        east = [np.nanmean(turns[0] * np.cos(latitude[1:] / 2 + latitude[:-1] / 2))]
-        east.append(np.nanmean(turns[1] * np.cos(latitude[:, 1:] / 2 + latitude[:, :-1] / 2)))
-        north = [np.nanmean(np.diff(latitude, axis=axis)) for axis in (0, 1)]
-        return np.array([east, north], dtype=np.float64) * _EARTH_RADIUS
+        steps = [_ground_steps(longitude, latitude, axis, space[axis]) for axis in (0, 1)]
+        return np.stack(steps, 1, dtype=np.float64)
     ground = np.zeros((2, 2))
     for row, axis in enumerate("XY"):
         if axis not in found or found[axis].ndim != 1:
@@ -143,6 +156,36 @@ def _ground(images: xr.DataArray) -> NDArray[np.float64]:
             )
         ground[row, space.index(found[axis].dims[0])] = Grid(**{name: found[axis]}).spacing(name)
     return ground
+
+
+def _ground_steps(
+    longitude: NDArray[Any], latitude: NDArray[Any], axis: int, dim: Hashable
+) -> NDArray[Any]:
+    """The mean metres east and north from one pixel to the next along `axis`."""
+    turn = (np.diff(longitude, axis=axis) + np.pi) % (
+        2 * np.pi
+    ) - np.pi  # Across the date line too.
+    rise = np.diff(latitude, axis=axis)
+    steps = _EARTH_RADIUS * np.stack(
+        [turn * np.cos(np.delete(latitude, -1, axis) + rise / 2), rise]
+    )
+    lengths = np.nanmean(np.hypot(*steps), 1 - axis)
+    if not (np.abs(lengths / np.median(lengths) - 1) < _UNEVEN).all():
+        raise DataError(
+            f"The pixels are not evenly spaced along {dim!r}: steps run from {lengths.min():.0f} "
+            f"to {lengths.max():.0f} m. Cut out a smaller region, or interpolate to an even grid."
+        )
+    return np.asarray(np.nanmean(steps, (1, 2)))
+
+
+def _joined_at_seam(images: xr.DataArray) -> xr.DataArray:
+    """A region cut from a 0 to 360 file across Greenwich has its two halves swapped."""
+    for coordinate in images.coords.values():
+        if coordinate.ndim == 1 and _axis_of(coordinate) == "longitude":
+            gaps = np.abs((np.diff(coordinate, append=coordinate[0]) + 180) % 360 - 180)
+            if gaps[-1] < (1 + _UNEVEN) * np.median(gaps) < gaps.max():
+                return images.roll({coordinate.dims[0]: -1 - int(gaps.argmax())}, roll_coords=True)
+    return images
 
 
 def _turn_upright(images: xr.DataArray, seconds: NDArray[np.float64]) -> Frames:

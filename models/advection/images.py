@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -28,6 +29,7 @@ def standardise(frames: Frames) -> Tensor:
     """The frames in units of their own spread, with NaN where they say nothing about motion."""
     values = as_floats(frames.images)
     values[~np.isfinite(values)] = np.nan
+    values[:, _filled_areas(values)] = np.nan
     known = values.ravel()[~np.isnan(values.ravel())]
     if not len(known):
         raise DataError(
@@ -42,6 +44,32 @@ def standardise(frames: Frames) -> Tensor:
     values /= np.abs(known - centre).mean()
     images = torch.from_numpy(values)
     return images.masked_fill_(_fixed_features(images), math.nan)
+
+
+def _filled_areas(values: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Areas that never change, and end in a cliff: a code for "no data", such as -999 or 255."""
+    constant: NDArray[np.bool_] = (values == values[0]).all(0)
+    if not constant.any() or constant.all():
+        return np.zeros_like(constant)
+    from scipy import ndimage
+
+    areas, count = ndimage.label(constant)
+    sample = values[:: 1 + len(values) // 4]
+    # Each pair of neighbours: how far apart their values are, and the areas that they lie in.
+    jumps = np.concatenate([np.abs(np.diff(sample, axis=axis)).mean(0).ravel() for axis in (1, 2)])
+    first = np.concatenate([areas[1:].ravel(), areas[:, 1:].ravel()])
+    second = np.concatenate([areas[:-1].ravel(), areas[:, :-1].ravel()])
+    inside, edge = (first == 0) & (second == 0) & (jumps > 0), (first != second) & ~np.isnan(jumps)
+    if not inside.any():
+        return np.zeros_like(constant)
+    beside = np.maximum(first, second)[edge]
+    steep = np.bincount(beside, jumps[edge] > 10 * jumps[inside].mean(), count + 1)
+    return np.asarray((steep > 0.7 * np.bincount(beside, minlength=count + 1))[areas])
+
+
+def without_background(images: Tensor) -> Tensor:
+    """The frames less their mean, which takes out whatever lies still under the cloud."""
+    return images - images.nanmean(0)
 
 
 def compress(images: Tensor) -> Tensor:

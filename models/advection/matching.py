@@ -29,8 +29,18 @@ class _Octaves(NamedTuple):
     density: Tensor
 
 
-def search(level: Level, durations: Tensor) -> Tensor:
-    """Each interval's shift in pixels, along rows and columns; NaN where no shift stands out."""
+class Match(NamedTuple):
+    # For each interval, in original pixels along rows and columns; NaN where no shift stands out.
+    shifts: Tensor
+    # The log likelihood ratio of them all, against frames that are unrelated.
+    support: float
+
+    @property
+    def found(self) -> int:
+        return int(self.shifts[:, 0].isfinite().sum())
+
+
+def search(level: Level, durations: Tensor) -> Match:
     shape = level.images.shape[1:]
     reach = [int(REACH * size) for size in shape]
     padded = [16 * math.ceil((size + far + 1) / 16) for size, far in zip(shape, reach, strict=True)]
@@ -39,7 +49,8 @@ def search(level: Level, durations: Tensor) -> Tensor:
         earlier, later = later, _octaves(image, known, padded)
         found.append(_peaks(_scores(earlier, later, padded, reach), reach))
     scores, shifts = (torch.stack(parts) for parts in zip(*found, strict=True))
-    return _consensus(scores, shifts, durations, far_threshold=math.log(shape.numel()) + 16)
+    chosen, support = _consensus(scores, shifts, durations, math.log(shape.numel()) + 16)
+    return Match(chosen * level.factor, support)
 
 
 def _octaves(image: Tensor, known: Tensor, padded: list[int]) -> _Octaves:
@@ -90,7 +101,9 @@ def _peaks(scores: Tensor, reach: list[int]) -> tuple[Tensor, Tensor]:
     return heights, torch.stack(shifts, 1)
 
 
-def _consensus(scores: Tensor, shifts: Tensor, durations: Tensor, far_threshold: float) -> Tensor:
+def _consensus(
+    scores: Tensor, shifts: Tensor, durations: Tensor, far_threshold: float
+) -> tuple[Tensor, float]:
     """Choose a peak for each interval, favouring those near the velocity that most support."""
     far = 0.7 * (scores - far_threshold)
     velocities = (shifts / durations[:, None, None])[:: max(1, len(scores) // 32), :3].flatten(0, 1)
@@ -102,4 +115,4 @@ def _consensus(scores: Tensor, shifts: Tensor, durations: Tensor, far_threshold:
     chosen = shifts[torch.arange(len(shifts), device=shifts.device), choice[best]]
     # One chance peak will always lie near itself, so the whole must clear the higher threshold.
     stands_out = (support[best] > 0) & (total[best] > far_threshold - _NEAR_THRESHOLD)
-    return torch.where(stands_out[:, None], chosen, math.nan)
+    return torch.where(stands_out[:, None], chosen, math.nan), float(total[best])

@@ -17,7 +17,7 @@ from mizzle.models.advection import images as prepare
 from mizzle.models.advection.dynamics import diffuse, translate
 from mizzle.models.advection.frames import Frames
 from mizzle.models.advection.images import Level
-from mizzle.models.advection.matching import REACH, search
+from mizzle.models.advection.matching import REACH, Match, search
 from mizzle.models.advection.regression import Bands, Problem, Sums, stationary_covariance, weighted
 
 _SEARCH_SIDE = 96
@@ -57,7 +57,11 @@ def track(frames: Frames) -> Tracks:
     images = prepare.standardise(frames)
     durations = torch.from_numpy(frames.seconds).diff()
     levels = prepare.pyramid(prepare.compress(images), _SEARCH_SIDE)
-    shifts, depth = _find_shifts(levels, durations, frames)
+    match, depth = _find_shifts(levels, durations, frames)
+    if moving := _match_over_background(levels[depth], durations, match):
+        images, match = prepare.without_background(images), moving
+        levels = prepare.pyramid(prepare.compress(images), _SEARCH_SIDE)
+    shifts = match.shifts
     for level in reversed(levels[: depth + 1]):
         shifts, fits = _refine_shifts(level, shifts, errors=level.factor == 1)
     del levels
@@ -78,18 +82,32 @@ def track(frames: Frames) -> Tracks:
     return Tracks(wind, *(Series(a[None], b[None]) for a, b in zip(*change, strict=True)))
 
 
-def _find_shifts(levels: list[Level], durations: Tensor, frames: Frames) -> tuple[Tensor, int]:
-    """The shifts from the coarsest level that shows most of them, and which level that is."""
-    found = []
+def _find_shifts(levels: list[Level], durations: Tensor, frames: Frames) -> tuple[Match, int]:
+    """The match at the coarsest level that shows most of the shifts, and which level that is."""
+    matches = {}
     for depth in reversed(range(len(levels))):
-        shifts = search(levels[depth], durations) * levels[depth].factor
-        found.append((int(shifts[:, 0].isfinite().sum()), depth, shifts))
-        if 2 * found[-1][0] > len(durations):
+        matches[depth] = search(levels[depth], durations)
+        if 2 * matches[depth].found > len(durations):
             break
-    count, depth, shifts = max(found, key=lambda item: item[:2])
-    if not count:
+    depth = max(matches, key=lambda depth: matches[depth].found)
+    if not matches[depth].found:
         raise _nothing_to_follow(frames)
-    return shifts, depth
+    return matches[depth], depth
+
+
+def _match_over_background(level: Level, durations: Tensor, plain: Match) -> Match | None:
+    """The match with the frames' mean taken out, if a fixed background is holding `plain` back.
+
+    The mean holds a trace of the cloud too, so without a background the plain match is better.
+    """
+    if len(durations) < 2:
+        return None
+    other = search(level._replace(images=prepare.without_background(level.images)), durations)
+    travel, plain_travel = (
+        m.shifts.nanmedian(0).values.norm() / level.factor for m in (other, plain)
+    )
+    captured = plain_travel < 0.7 and travel > 1.5 and 2 * other.found > len(durations)
+    return other if captured or other.support > plain.support else None
 
 
 def _nothing_to_follow(frames: Frames) -> DataError:

@@ -81,6 +81,11 @@ LAYOUTS = {
     "other values": lambda d: d.assign(rain=273 + 1e-7 * d["rain"]),
     "one level": lambda d: d.expand_dims(height=[2000.0]),
     "degrees across the date line": as_degrees,
+    "halves swapped at the seam": lambda d: as_degrees(d).sortby("lon"),
+    "time beside the index": lambda d: d.rename_dims(time="frame").drop_indexes("time"),
+    "forecast steps": lambda d: d.rename(time="step").assign_coords(
+        time=np.datetime64("2020-01-01")
+    ),
 }
 
 
@@ -124,6 +129,21 @@ def test_what_real_radars_do(spoil):
     np.testing.assert_allclose(tracked(frames).mean(0), WIND, atol=0.15)
 
 
+@pytest.mark.parametrize("steps", [(300.0,), (300.0, 300.0)])
+def test_a_fill_code_is_found_in_few_frames(steps):
+    frames = sequence(steps=steps)
+    frames["rain"].values[:, np.hypot(*np.mgrid[-48:48, -48:48]) > 45] = -999
+    np.testing.assert_allclose(tracked(frames).mean(0), WIND, atol=0.2)
+
+
+@pytest.mark.parametrize("strength", [0.3, 0.7, 3.0])
+@pytest.mark.parametrize("wind", [WIND, 2.5 * WIND])
+def test_land_under_the_cloud_does_not_hold_the_wind_back(strength, wind):
+    frames = np.log(sequence(wind=wind, steps=(300.0,) * 11))
+    frames["rain"] += strength * np.log(sequence(seed=1)["rain"].values[0])
+    np.testing.assert_allclose(tracked(frames).mean(0), wind, atol=0.3)
+
+
 def test_uneven_time_steps():
     steps = (120.0, 600.0, 300.0, 900.0)
     pixels = (tracked(sequence(steps=steps)) - WIND) * np.array(steps)[:, None] / 1000
@@ -159,6 +179,7 @@ def test_motion_along_stripes_is_not_claimed():
         (lambda d: d.assign_coords(x=d["x"].values), "'x' has no units"),
         (lambda d: d.assign_coords(time=d["time"].values), "'time' holds neither dates"),
         (lambda d: d.assign_coords(x=d["x"].copy(data=d["x"].values ** 2)), "evenly spaced"),
+        (lambda d: as_degrees(d).drop_isel(lon=range(40, 60)), "not evenly spaced along 'lon'"),
         (lambda d: d.isel(time=[0, 1, 1]), "repeated or missing times"),
         (lambda d: d.expand_dims(height=[1, 2]), "Select one level"),
         (lambda d: d.drop_vars(["x", "y"]), "Cannot tell where the pixels"),

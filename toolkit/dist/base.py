@@ -84,10 +84,16 @@ class Distribution:
             for name, value in self._given.items()
         }
 
+    def given(self, name: str) -> Any:
+        """The parameter `name` as it was passed, or None."""
+        return self._given.get(name)
+
     def __getattr__(self, name: str) -> Any:
         if name in self.__dict__.get("_given", ()):
             return self.parameters[name]
-        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        repeats = name in ("expand", "expand_by", "to_event")
+        hint = " To repeat it, give the site dims, as in dims={'station': 8}." if repeats else ""
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{hint}")
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self._given.items())

@@ -19,8 +19,10 @@ Mode: TypeAlias = Literal["plain", "guarded", "lenient", "buffered", "single"]
 DEFAULT_MEMORY = 512 * 2**20
 # On a CPU, arrays past this size leave the cache and are paged in afresh for every operation.
 _CPU_ARRAY_BYTES = 2 * 2**20
+_WIDE_ENOUGH_BYTES = 2**17
 # Without a gradient, few intermediate arrays are alive at once.
 _LIVE_ARRAYS = 32
+_CHEAP_OPERATIONS, _CHEAP_BYTES = 500, 2**15
 _LinAlgError: type[Exception] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
 
@@ -46,6 +48,8 @@ class Executor:
     gradient_block: int = 8
     # Why the model cannot be batched, with the line and the fix.
     obstacle: str | None = None
+    # Whether a call on a few thousand draws takes only milliseconds.
+    cheap: bool = False
 
     @classmethod
     def plan(
@@ -67,14 +71,19 @@ class Executor:
             live = min(guard.total_bytes, _LIVE_ARRAYS * guard.largest_bytes)
             fits_cache = math.inf
             if placement.device.type == "cpu":
-                fits_cache = _CPU_ARRAY_BYTES // max(guard.largest_bytes, 1)
+                # A model of many small operations gains more from wide calls than from the cache.
+                typical = max(guard.total_bytes / max(guard.operations, 1), 1)
+                fits_cache = max(
+                    _CPU_ARRAY_BYTES / max(guard.largest_bytes, 1), _WIDE_ENOUGH_BYTES / typical
+                )
             # The backward pass needs about as much again as the forward pass keeps.
             block, gradient_block = (
                 int(max(1, min(fits_cache, memory // max(size, 1))))
                 for size in (live, 2 * guard.total_bytes)
             )
+            cheap = guard.operations < _CHEAP_OPERATIONS and guard.total_bytes < _CHEAP_BYTES
             idle = mode == "guarded" and not guard.changed_something
-            return cls(placement, "plain" if idle else mode, block, gradient_block)
+            return cls(placement, "plain" if idle else mode, block, gradient_block, cheap=cheap)
         return executor
 
     def once(self, function: OneDraw, row: Rows) -> Rows:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 import xarray as xr
 from torch import Tensor
@@ -19,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from mizzle.errors import GradientError
 from mizzle.execution import linalg
+from mizzle.execution.numpy_bridge import NumpyFriendly
 from mizzle.execution.tensors import Placement, as_tensor, holds_tensor, is_batched
 
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
@@ -63,8 +65,8 @@ class Guard(TorchFunctionMode):
         self.placement, self.lenient, self.buffered = placement, lenient, buffered
         # A zero for each draw of the batch. Adding it gives a new tensor room for them all.
         self.zero: Tensor | None = None
-        self.changed_something = False
-        self.total_bytes = self.largest_bytes = 0
+        self.changed_something = self.branched = False
+        self.operations = self.total_bytes = self.largest_bytes = 0
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -74,6 +76,7 @@ class Guard(TorchFunctionMode):
             result = func(*args)
         elif func in _NEEDS_ONE_DRAW:
             _check_exit(func, args[0])
+            self.branched = True
             return func(*args, **(kwargs or {}))
         elif func in _FACTORIES:
             result = self._create(func, args, kwargs or {})
@@ -115,6 +118,11 @@ class Guard(TorchFunctionMode):
         if func in _NEVER_RAISING:
             self.changed_something = True
             func = _NEVER_RAISING[func]
+        if name in ("__getitem__", "__setitem__"):
+            args = (args[0], self._as_index(args[1]), *args[2:])
+        elif func is torch.where and isinstance(args[0], Tensor) and args[0].is_floating_point():
+            self.changed_something = True
+            args = (args[0] != 0, *args[1:])
         in_place = name == "__setitem__" or (name.startswith("__i") and name != "__invert__")
         kept = int(in_place or (name.endswith("_") and not name.endswith("__")))
         args = (*args[:kept], *map(self._place, args[kept:]))
@@ -126,6 +134,18 @@ class Guard(TorchFunctionMode):
             promoted = (self._promote(a) if w else a for a, w in zip(args, whole, strict=True))
             result = self._promote(func(*promoted, **kwargs))
         return result
+
+    def _as_index(self, index: Any) -> Any:
+        """Whole numbers arrive as floats from `mz.data` and from most discrete sites."""
+        if isinstance(index, tuple):
+            return tuple(map(self._as_index, index))
+        if isinstance(index, xr.DataArray | pd.Series):
+            self.changed_something = True
+            index = torch.from_numpy(np.array(index)).to(self.placement.device)
+        if isinstance(index, Tensor) and index.is_floating_point():
+            self.changed_something = True
+            return index.round().long()
+        return index
 
     def _promote(self, tensor: Tensor) -> Tensor:
         return tensor.to(**self.placement.options)
@@ -148,10 +168,11 @@ class Guard(TorchFunctionMode):
 
     def _note(self, output: Tensor) -> None:
         if is_batched(output):
+            self.operations += 1
             self.total_bytes += output.nbytes
             self.largest_bytes = max(self.largest_bytes, output.nbytes)
         if self.lenient and type(output) is Tensor:
-            output.__class__ = _NumpyFriendly
+            output.__class__ = NumpyFriendly
 
 
 def _check_exit(func: Any, tensor: Tensor) -> None:
@@ -162,45 +183,6 @@ def _check_exit(func: Any, tensor: Tensor) -> None:
             f"The model's gradient would be wrong: {users_line()} {_LOSES_GRADIENT[func]}. "
             "Or use method='smc', which needs no gradient."
         )
-
-
-class _NumpyFriendly(Tensor):
-    """A tensor that pulls NumPy arrays into torch, where a plain one is pulled into NumPy.
-
-    torch refuses `tensor * array` before any mode sees it, so this needs a subclass.
-    """
-
-    __torch_function__ = torch.nn.Parameter.__torch_function__
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        name = _TORCH_NAMES.get(ufunc.__name__, ufunc.__name__)
-        function = getattr(torch, name, None) or getattr(torch.special, name, None)
-        labelled = any(isinstance(value, xr.DataArray) for value in inputs)
-        if function is None or method != "__call__" or kwargs or labelled:
-            arrays = (np.asarray(x) if isinstance(x, Tensor) else x for x in inputs)
-            return getattr(ufunc, method)(*arrays, **kwargs)
-        return function(*(_from_numpy(value, numbers=True) for value in inputs))
-
-
-_TORCH_NAMES = {"power": "pow", "equal": "eq", "radians": "deg2rad", "degrees": "rad2deg"}
-
-
-def _from_numpy(value: Any, *, numbers: bool = False) -> Any:
-    if isinstance(value, np.ndarray) and value.dtype == bool:
-        return as_tensor(value).bool()
-    convertible = isinstance(value, np.ndarray) or (numbers and not isinstance(value, Tensor))
-    return as_tensor(value) if convertible else value
-
-
-def _taking_arrays(name: str) -> Callable[[Tensor, Any], Any]:
-    method = getattr(Tensor, name)
-    return lambda self, other: method(self, _from_numpy(other))
-
-
-for _name in ("add", "sub", "mul", "truediv", "pow", "matmul", "mod", "lt", "le", "gt", "ge"):
-    for _method in (f"__{_name}__", f"__r{_name}__", f"__i{_name}__"):
-        if hasattr(Tensor, _method):
-            setattr(_NumpyFriendly, _method, _taking_arrays(_method))
 
 
 def users_line(error: BaseException | None = None) -> str:

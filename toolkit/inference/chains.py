@@ -25,7 +25,8 @@ from mizzle.program.density import Density
 # Subchains have mixed when the plain split R-hat between them is under this.
 MIXED_R_HAT = 1.2
 _SHORTEST = 12
-_GIVE_UP_AFTER, _HOPELESS_R_HAT = 300, 1.3
+# More draws would not mend these.
+_GIVE_UP_AFTER, _HOPELESS_R_HAT, _HOPELESS_DIVERGENCES = 300, 1.3, 0.005
 
 # From the kernel's state to its next one, and what to record: "points" and any statistics.
 Kernel: TypeAlias = Callable[[Any, torch.Generator], tuple[Any, Mapping[str, Tensor]]]
@@ -129,6 +130,8 @@ class MarkovChains(Method):
         )
         spent = state.planned + state.discarded
         hopeless = spent >= _GIVE_UP_AFTER and verdict.r_hat[0] > _HOPELESS_R_HAT
+        if "diverging" in draw:
+            hopeless |= bool(state.column("diverging").double().mean() > _HOPELESS_DIVERGENCES)
         if max(disagreement, shortfall) < 1 or hopeless or spent >= longest:
             return state
         # Going on would only dilute a slow start, so where chains disagree the start is dropped.

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from pydantic import Field
+from torch import Tensor
 
 from mizzle.errors import GradientError, SettingsError, choices
 from mizzle.execution.progress import Progress
@@ -48,9 +49,11 @@ class Auto(Method):
                 second = _run(fallback, density, key, progress)
             except GradientError:
                 break
-            if not second.problems:
+            if not second.problems and _reaches_as_far(second, outcome):
                 return second
-            outcome.problems.append(f"{fallback.name} was tried too. {second.problems[0]}")
+            outcome.problems.append(
+                f"{fallback.name} was tried too. {(second.problems or ['It explored less.'])[0]}"
+            )
         return outcome
 
     def _candidates(self, density: Density, key: Key) -> list[tuple[Method, str]]:
@@ -79,6 +82,16 @@ class Auto(Method):
         if size > _LARGEST_FOR_SMC:
             return [hmc, (SMC(ess=self.ess, particles=max(particles, 128 * size)), "")]
         return [(smc, count), (HMC(ess=self.ess, max_warmup=200, max_transitions=300), "")]
+
+
+def _reaches_as_far(second: Outcome, first: Outcome) -> bool:
+    """Whether `second` is about as wide as `first`. If not, it may sit on one peak of several."""
+
+    def width(draws: Tensor) -> Tensor:
+        ordered = draws.sort(0).values
+        return ordered[-len(draws) // 20] - ordered[len(draws) // 20]
+
+    return not any((width(first.values[n]) > 2 * width(v)).any() for n, v in second.values.items())
 
 
 def _run(method: Method, density: Density, key: Key, progress: Progress) -> Outcome:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from mizzle.inference.proposal import Mixture
-from mizzle.inference.weighting import systematic_resample
+from mizzle.inference.search import Peak
+from mizzle.inference.weighting import Gaussian, systematic_resample
 from mizzle.program.density import Density
 
 _MAX_COMPONENTS = 16
@@ -50,6 +51,41 @@ class Population:
         weights = weights / weights.sum(1, keepdim=True)
         return replace(self, mixture=Mixture.fit(points, weights, self.components, generator))
 
+    def joined_by(
+        self, density: Density, peaks: list[Peak], generator: torch.Generator
+    ) -> "Population":
+        """With half the particles moved to `peaks`, unless they are on the only one already.
+
+        A narrow peak beside a broad one has no weight until the temperature is nearly 1, and by
+        then tempering has left it without particles. The moves that follow set the right shares.
+        """
+        if not peaks or (len(peaks) == 1 and self._share_near(peaks[0]) > 0.1):
+            return self
+        points, share = self.points.clone(), max(1, self.points.shape[1] // (2 * len(peaks)))
+        for peak, part in zip(peaks, points.split(share, 1), strict=False):
+            gaussian = Gaussian(peak.point, peak.factor)
+            part[:] = gaussian.place(gaussian.noise(part.shape[:2].numel(), generator))[0].view(
+                part.shape
+            )
+        prior, likelihood = (
+            term.view(self.log_prior.shape) for term in density.log_terms(points.flatten(0, 1))
+        )
+        valid = likelihood.isfinite()
+        joined = replace(
+            self,
+            points=torch.where(valid[..., None], points, self.points),
+            log_prior=torch.where(valid, prior, self.log_prior),
+            log_likelihood=torch.where(valid, likelihood, self.log_likelihood),
+            components=max(self.components, min(2 * len(peaks) + 2, _MAX_COMPONENTS)),
+        )
+        return joined.refitted(generator)
+
+    def _share_near(self, peak: Peak) -> float:
+        offsets = torch.linalg.solve_ex(
+            peak.factor, (self.points.flatten(0, 1) - peak.point).T
+        ).result
+        return float((offsets.square().sum(0) < 10 + 3 * len(offsets)).double().mean())
+
     def features(self) -> Tensor:
         """Each variable and the log likelihood, with axes run, particle and feature."""
         return torch.cat([self.points, self.log_likelihood[..., None]], -1)
@@ -63,7 +99,7 @@ class Population:
         kind, size, threshold = torch.rand(
             3, *shape, generator=generator, **density.placement.options
         )
-        leaps = kind < min(max(2 * self.leap_rate, 0.1), 0.95)
+        leaps = kind < min(max(2 * self.leap_rate, 0.1), 0.9)
         # Where leaps fail the scale often differs from place to place, so local steps vary too.
         step = torch.where(leaps, 1.0, self.step * 0.1 ** size.square())
         proposed, *log_proposals = self.mixture.propose(

@@ -13,7 +13,8 @@ from torch import Tensor
 from mizzle.execution.linalg import log_diagonal
 
 _EM_STEPS = 6
-_FREEDOMS = (3.0, 6.0, 12.0, 30.0)
+# Lighter tails would fit a Gaussian better, but leave particles stuck in any tail that is not.
+_FREEDOMS = (3.0, 6.0, 12.0)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ _NEWTON_LENGTHS = (3.0, 1.0, 0.5, 0.2)
 _TRUST_RADII = (3.0, 1.0, 0.3, 0.1, 1e-2, 1e-3, 1e-5)
 # Peaks with less than this share of the largest one's mass are left out.
 _NEGLIGIBLE_MASS = 0.01
+_MAX_PEAKS = 16
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,10 @@ def find_start(density: Density, key: Key, progress: Progress, at_least: int = 4
     draws = best_draws(density, key, at_least)
     if density.size > MAX_NEWTON_SIZE:
         return Start(draws, [])
-    peaks = climb(density, draws, key, progress)
-    return Start(draws, peaks if _is_roughly_gaussian(density, peaks[0], key) else [])
+    peaks = [
+        p for p in climb(density, draws, key, progress) if _is_roughly_gaussian(density, p, key)
+    ]
+    return Start(draws, peaks)
 
 
 def climb(
@@ -93,13 +96,38 @@ def climb(
     tolerance: float = 0.02,
     max_steps: int = 50,
 ) -> list[Peak]:
-    """The distinct peaks that the first few `draws` lead to, largest first."""
+    """The distinct peaks that some of `draws`, which are best first, lead to. Largest first."""
     size = density.size
     points = draws[: max(2, min(24, 384 // (size + 1))) if density.batched else 4]
+    if density.executor.cheap:
+        points = torch.cat([points, _outlying_starts(density, key, len(points))])
+    log_density = density.log_density(points)
+    points, log_density = points[log_density.isfinite()], log_density[log_density.isfinite()]
     factors = torch.eye(size, **density.placement.options).expand(len(points), size, size)
     climbing = torch.ones(len(points), dtype=torch.bool, device=points.device)
-    state = _Climb(points, density.log_density(points), factors, climbing, tolerance, max_steps)
+    state = _Climb(points, log_density, factors, climbing, tolerance, max_steps)
     return _distinct_peaks(drive(partial(_newton_step, density), state, key, progress))
+
+
+def _outlying_starts(density: Density, key: Key, count: int) -> Tensor:
+    """Starts for narrow peaks. The best prior draws all lie on the broadest hill, and miss them.
+
+    Many more draws take one step up their slope. Those that get highest, those whose slope curves
+    most sharply, and some at random go on.
+    """
+    points = density.draw_prior(min(2**14, 2**19 // density.size), key.child("outlying"))
+    _, slope = density.gradient(points)
+    steepness, step = slope.norm(dim=1, keepdim=True), torch.finfo(points.dtype).eps ** 0.4
+    uphill = slope / steepness
+    curvature = ((slope - density.gradient(points + step * uphill)[1]) * uphill).sum(
+        1, keepdim=True
+    ) / step
+    points = points + uphill * (steepness / curvature.abs()).clamp(max=20.0)
+    heights = density.log_density(points)
+    sharpness = torch.where(heights > heights.median(), curvature[:, 0].nan_to_num(0.0), 0.0)
+    return torch.cat(
+        [points[heights.topk(count).indices], points[sharpness.topk(count).indices], points[:count]]
+    )
 
 
 def _newton_step(density: Density, state: _Climb, _: Key) -> _Climb:
@@ -172,7 +200,9 @@ def _distinct_peaks(state: _Climb) -> list[Peak]:
                 )
             )
     peaks.sort(key=lambda peak: -peak.log_mass)
-    return [p for p in peaks if math.exp(p.log_mass - peaks[0].log_mass) > _NEGLIGIBLE_MASS]
+    return [p for p in peaks if math.exp(p.log_mass - peaks[0].log_mass) > _NEGLIGIBLE_MASS][
+        :_MAX_PEAKS
+    ]
 
 
 def _is_roughly_gaussian(density: Density, peak: Peak, key: Key) -> bool:

@@ -14,13 +14,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from mizzle.errors import SettingsError
+from mizzle.errors import GradientError, SettingsError
 from mizzle.execution.driver import drive
 from mizzle.execution.progress import Progress, Status
 from mizzle.execution.random import Key
 from mizzle.inference.diagnostics import ess_between_runs
 from mizzle.inference.engine import Method, Outcome
 from mizzle.inference.population import GOOD_LEAP_RATE, Population
+from mizzle.inference.search import Peak, find_start
 from mizzle.program.checks import valid_prior_draws
 from mizzle.program.density import Density
 
@@ -44,6 +45,8 @@ class Tempering:
     settled: bool = False
     # Copies of the population once it has settled, which are the draws.
     kept: tuple[Population, ...] = ()
+    # How many draws to have before the ESS is worth measuring again.
+    next_check: float = 0
     done: bool = False
 
     @property
@@ -61,6 +64,8 @@ class SMC(Method):
     `particles` is the total, shared between `runs`. At each stage the temperature rises until the
     weights are worth `kept_share` of them. At the posterior the particles are kept again and again,
     with moves between, until every ESS reaches `ess` or they have made `max_moves` moves there.
+
+    With `search`, a cheap model's gradient, if it has one, is used to look for narrow peaks.
     """
 
     name: ClassVar[str] = "smc"
@@ -70,6 +75,7 @@ class SMC(Method):
     ess: int = Field(default=1000, ge=1)
     kept_share: float = Field(default=0.5, gt=0, lt=1)
     max_moves: int = Field(default=500, ge=1)
+    search: bool = True
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
         return self.outcome(density, self.temper(density, key, progress), key)
@@ -91,9 +97,14 @@ class SMC(Method):
             part[(runs[:, None] * own + places % own) % len(part)] for part in drawn
         )
         state = Tempering(Population(points, prior, likelihood))
-        return drive(partial(self._step, density), state, key.child("stages"), progress)
+        peaks = (
+            _peaks(density, key, progress)
+            if self.search and density.executor.cheap and not density.rounded
+            else []
+        )
+        return drive(partial(self._step, density, peaks), state, key.child("stages"), progress)
 
-    def _step(self, density: Density, state: Tempering, key: Key) -> Tempering:
+    def _step(self, density: Density, peaks: list[Peak], state: Tempering, key: Key) -> Tempering:
         generator = key.generator(density.placement.device)
         if state.temperature == 1:
             return self._cycle(density, state, generator)
@@ -103,7 +114,10 @@ class SMC(Method):
         population = population.refitted(generator, weights).resampled(weights, generator)
         state = replace(state, population=population, stages=state.stages + 1)
         if rise == left or state.stages == _MAX_STAGES:
-            return self._cycle(density, replace(state, temperature=1.0), generator)
+            population = population.joined_by(density, peaks, generator)
+            return self._cycle(
+                density, replace(state, population=population, temperature=1.0), generator
+            )
         temperature = state.temperature + rise
         population, _ = _shuffle(density, population, temperature, _MEMORY, 1, 24, generator)
         return replace(state, population=population, temperature=temperature)
@@ -137,11 +151,11 @@ class SMC(Method):
         )
         draws = len(kept) * after.log_prior.numel()
         # Asking for more draws than the ESS keeps a lucky estimate from ending the run.
-        enough = (
-            settled
-            and draws >= 1.5 * self.ess
-            and float(self._ess(density, state).min()) >= self.ess
-        )
+        enough = False
+        if settled and draws >= max(1.5 * self.ess, state.next_check):
+            shortfall = self.ess / max(float(self._ess(density, state).min()), 1.0)
+            enough = shortfall <= 1
+            state = replace(state, next_check=draws * min(1.1 * shortfall, 2))
         full = draws + after.log_prior.numel() > density.room
         return replace(state, done=enough or moves >= most or (settled and full))
 
@@ -178,6 +192,13 @@ class SMC(Method):
         stats = {"lp": torch.cat([kept.log_prior + kept.log_likelihood for kept in state.kept], 1)}
         values = density.values(points.flatten(0, 1), key)
         return Outcome(values, (self.runs, points.shape[1]), stats, diagnostics, problems)
+
+
+def _peaks(density: Density, key: Key, progress: Progress) -> list[Peak]:
+    try:
+        return find_start(density, key.child("search"), progress).peaks
+    except GradientError:
+        return []
 
 
 def _next_rise(log_likelihood: Tensor, most: float, kept_share: float) -> float:

@@ -115,7 +115,8 @@ def _time_dimension(dataset: xr.Dataset) -> str | None:
 
 def _time_stamp(dataset: xr.Dataset) -> str | None:
     """The scalar that gives the time of a file with no time axis."""
-    if _time_dimension(dataset) is not None or "time" in dataset.dims:
+    along_an_axis = any(c.ndim == 1 and is_time(name, c) for name, c in dataset.coords.items())
+    if along_an_axis or "time" in dataset.dims:
         return None
     scalars = {str(name): v for name, v in dataset.variables.items() if v.ndim == 0}
     dates = [name for name, variable in scalars.items() if holds_dates(variable)]
@@ -170,7 +171,9 @@ def _concatenate(datasets: list[xr.Dataset], files: list[Path], time: str | None
             if seen.setdefault(moment, file) != file:
                 raise DataError(f"{seen[moment]} and {file} both hold the time {moment}.")
     varying = [
-        name for name, array in datasets[0].coords.items() if array.ndim == 0 and holds_dates(array)
+        name
+        for name, array in datasets[0].coords.items()
+        if array.ndim == 0 and is_time(name, array)
     ]
     try:
         return xr.concat(
@@ -197,7 +200,7 @@ def _check_same_grid(first: xr.Dataset, other: xr.Dataset, time: str | None, *fi
             )
     for name in first.coords.keys() & other.coords.keys():
         ours, theirs = first.variables[name], other.variables[name]
-        if time in ours.dims or (ours.ndim == 0 and holds_dates(ours)) or ours.equals(theirs):
+        if time in ours.dims or (ours.ndim == 0 and is_time(name, ours)) or ours.equals(theirs):
             continue
         numbers = ours.dtype.kind == theirs.dtype.kind == "f" and ours.shape == theirs.shape
         if not (numbers and np.allclose(ours, theirs, rtol=2e-7, atol=0, equal_nan=True)):

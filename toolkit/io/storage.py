@@ -1,6 +1,7 @@
 """Results on disk: plain netCDF, replaced atomically."""
 
 import contextlib
+import json
 import os
 import secrets
 import shutil
@@ -42,12 +43,22 @@ def save(result: xr.DataTree | xr.Dataset, path: PathLike) -> None:
         node.relative_to(tree): node.to_dataset(inherit=node is tree).drop_encoding()
         for node in tree.subtree
     }
+    # Read back by CF's rules, numbers in "years since 1850" would turn into dates, or fail to.
+    numbers = sorted(
+        {
+            str(name)
+            for group in groups.values()
+            for name, variable in group.variables.items()
+            if variable.dtype.kind in "fiu" and "since" in str(variable.attrs.get("units"))
+        }
+    )
     root = groups.pop(".")
     root.attrs = {
         **provenance(),
         **root.attrs,
         "mizzle_format": FORMAT_VERSION,
         "mizzle_container": type(result).__name__,
+        "mizzle_numbers": json.dumps(numbers),
     }
     with replacing(path) as temporary, NETCDF_LOCK:
         try:
@@ -58,8 +69,16 @@ def save(result: xr.DataTree | xr.Dataset, path: PathLike) -> None:
 
 def load(path: PathLike) -> Any:
     """The DataTree or Dataset that `save` wrote, read into memory. The file is not kept open."""
-    with reading(path) as file, xr.open_datatree(file, engine="netcdf4") as opened:
-        tree = opened.load()
+    import netCDF4
+
+    with reading(path) as file:
+        with netCDF4.Dataset(file) as header:
+            as_dates: Any = dict.fromkeys(
+                json.loads(getattr(header, "mizzle_numbers", "[]")), False
+            )
+        with xr.open_datatree(file, engine="netcdf4", decode_times=as_dates or True) as opened:
+            tree = opened.load()
+    tree.attrs.pop("mizzle_numbers", None)
     version = tree.attrs.pop("mizzle_format", FORMAT_VERSION)
     if version > FORMAT_VERSION:
         raise DataError(

@@ -17,7 +17,10 @@ def holds_dates(variable: xr.Variable | xr.DataArray) -> bool:
 
 
 def is_time(name: object, variable: xr.Variable | xr.DataArray) -> bool:
-    return holds_dates(variable) or variable.dtype.kind == "m" or claims_time(name, variable)
+    lead = str(name) == "step" or variable.attrs.get("standard_name") == "forecast_period"
+    return (
+        holds_dates(variable) or variable.dtype.kind == "m" or lead or claims_time(name, variable)
+    )
 
 
 def claims_time(name: object, variable: xr.Variable | xr.DataArray) -> bool:

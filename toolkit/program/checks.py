@@ -93,12 +93,18 @@ def _check_repeatable(density: Density, points: Tensor) -> None:
 def check_gradient(density: Density, points: Tensor, key: Key) -> None:
     """Compare each site's gradient with finite differences along a random direction."""
     points = points[:_POINTS]
-    log_density, gradient, slopes = density.gradient_with_params(points, {})
+    try:
+        log_density, gradient, slopes = density.gradient_with_params(points, {})
+    except RuntimeError as error:
+        raise GradientError(
+            f"torch cannot differentiate the model: {str(error).split('. ')[0]}. Write x = x + y "
+            "for any x += y on a value that is used again, or use method='smc'."
+        ) from error
     if not log_density.isfinite().any():
         name = next(name for name, slope in slopes.items() if not slope.isfinite().all())
         raise GradientError(
             f"The gradient with respect to site {name!r} is not finite, though the density is. "
-            "Look for NaN in the model's inputs, and for a sqrt, log or division that meets zero, "
+            "Bring in arrays that hold NaN with mz.data. Look for a sqrt, log or division at zero, "
             "even in the unused branch of a torch.where. Or use method='smc', which needs no "
             "gradient."
         )

@@ -37,7 +37,8 @@ class Density:
         latent, discrete = program.names("latent"), discrete_names(program)
         if not latent:
             raise ModelError(
-                "The model has nothing to infer: none of its sample sites is unobserved."
+                "The model has nothing to infer: none of its sample sites is unobserved. "
+                "For maximum likelihood, sample each unknown from dist.Flat() and use method='map'."
             )
         self.summation = Summation.find(program, key) if len(discrete) < len(latent) else None
         self.rounded = [] if self.summation else discrete
@@ -75,6 +76,18 @@ class Density:
             # With its discrete values fixed, a model that branches on them can be batched.
             self.executor = self._plan()
         self.batched = self.executor.mode != "single"
+        if program.context.gaps_in_data:
+            self._fill_gaps_if_unseen(self.standardise(free[:16]))
+
+    def _fill_gaps_if_unseen(self, points: Tensor) -> None:
+        """NaN in an input spoils the gradient even where its observation is missing too.
+
+        An ordinary value in its place does not, and is used if the density is none the wiser.
+        """
+        filled = self._with(fill_gaps=True)
+        plain = self.log_density(points)
+        if plain.isfinite().any() and torch.allclose(filled.log_density(points), plain, 1e-12):
+            self.program, self.summation = filled.program, filled.summation
 
     def _plan(self) -> Executor:
         example = self.unpack(self.centre.new_zeros(2, self.size))
@@ -237,8 +250,8 @@ class Density:
 
     def complete(self, free: Rows, values: Rows, count: int, key: Key) -> Rows:
         """As `values`, from sites in either form. Those that were summed out are drawn."""
-        if self.program.subset is not None:
-            return self._with(subset=None).complete(free, values, count, key)
+        if self.program.subset is not None or self.program.fill_gaps:
+            return self._with(subset=None, fill_gaps=False).complete(free, values, count, key)
 
         def parts(row: Rows) -> tuple[Rows, Rows]:
             return {n: row[n] for n in free}, {n: v for n, v in row.items() if n not in free}

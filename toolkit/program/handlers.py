@@ -3,6 +3,7 @@
 import difflib
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import xarray as xr
@@ -10,9 +11,12 @@ from torch import Tensor
 
 from mizzle.dist.base import Distribution
 from mizzle.errors import ModelError, choices, listing
+from mizzle.execution.guard import Guard
+from mizzle.execution.random import Key
 from mizzle.execution.tensors import Value, as_tensor
-from mizzle.program.run import CURRENT_RUN, Run
+from mizzle.program.run import CURRENT_RUN, Context, Run
 from mizzle.program.site import Statement
+from mizzle.program.tracing import BRANCH_TRACES
 
 logger = logging.getLogger(__name__)
 
@@ -25,13 +29,19 @@ class _Handled:
             raise ModelError(f"A model is a function, not {model!r}. Pass it without calling it.")
         self.model = model
         self.replacements = dict(replacements)
+        self._checked = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         run = CURRENT_RUN.get()
         if run is None:
             return Run().execute(lambda: self(*args, **kwargs))
         seen: list[str] = []
+        result = self._call(run, seen, args, kwargs)
+        if not self._checked and not self.replacements.keys() <= set(seen):
+            self._check_names(run, seen, args, kwargs)
+        return result
 
+    def _call(self, run: Run, seen: list[str], args: Any, kwargs: Any) -> Any:
         def handler(statement: Statement) -> None:
             seen.append(statement.name)
             if statement.name in self.replacements:
@@ -39,13 +49,22 @@ class _Handled:
 
         run.handlers.append(handler)
         try:
-            result = self.model(*args, **kwargs)
+            return self.model(*args, **kwargs)
         finally:
             run.handlers.pop()
-        unused = [name for name in self.replacements if name not in seen]
-        if unused:
-            self.report_unused(unused, seen)
-        return result
+
+    def _check_names(self, run: Run, seen: list[str], args: Any, kwargs: Any) -> None:
+        """A name that this run did not meet may belong to another branch of the model."""
+        generator = Key(0).generator(run.context.placement.device)
+        for _ in range(BRANCH_TRACES):
+            other = Run(Context(run.context.placement), generator)
+            with Guard(run.context.placement, lenient=True) as guard:
+                other.execute(partial(self._call, other, seen, args, kwargs))
+            if not guard.branched or self.replacements.keys() <= set(seen):
+                break
+        if unused := [name for name in self.replacements if name not in seen]:
+            self.report_unused(unused, list(dict.fromkeys(seen)))
+        self._checked = True
 
     def change(self, statement: Statement, replacement: Any) -> None:
         raise NotImplementedError
@@ -62,11 +81,7 @@ class _Conditioned(_Handled):
 class _ConditionedOnDataset(_Conditioned):
     """A file holds more than a model needs, so only a likely misspelling is an error."""
 
-    _told = False
-
     def report_unused(self, unused: list[str], sites: list[str]) -> None:
-        if self._told:
-            return
         if len(unused) == len(self.replacements):
             raise ModelError(
                 f"None of the data's variables ({listing(unused)}) is a site of the model "
@@ -79,7 +94,6 @@ class _ConditionedOnDataset(_Conditioned):
                     f"The data's variable {name!r} is not a site, but {unmatched[near]!r} is. "
                     "Rename it if they are the same, and drop it from the data if not."
                 )
-        self._told = True
         logger.warning("The model has no site for these variables: %s.", listing(unused))
 
 

@@ -1,7 +1,7 @@
 """Named dimensions, and matching DataArrays to them by label."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -52,7 +52,23 @@ class Axes:
 
     def __init__(self) -> None:
         self.known: dict[str, Axis] = {}
+        self._orders: dict[frozenset[str], tuple[str, ...]] = {}
         self._told: set[str] = set()
+
+    def usual_order(self, dims: Sequence[Hashable]) -> tuple[str, ...]:
+        """`dims` in the order in which the model first used them together."""
+        names = tuple(map(str, dims))
+        return self._orders.setdefault(frozenset(names), names)
+
+    def labelled(self, array: Any, dims: Sequence[str] | None) -> Any:
+        """A pandas object with labels of its own as a DataArray along `dims`; else `array`."""
+        if not isinstance(array, pd.Series | pd.DataFrame) or not dims or len(dims) != array.ndim:
+            return array
+        indexes = zip(dims, array.axes, strict=True)
+        own = {
+            dim: np.asarray(index) for dim, index in indexes if not isinstance(index, pd.RangeIndex)
+        }
+        return xr.DataArray(array.to_numpy(), own, dims)
 
     def within(self, subset: Subset | None) -> "Axes":
         """These axes, as long as they are in `subset`."""
@@ -67,6 +83,7 @@ class Axes:
         names = (dims,) if isinstance(dims, str) else tuple(dims)
         for name in names:
             check_name(name, f"A dimension of {owner}")
+        self.usual_order(names)
         if len(set(names)) < len(names):
             raise ModelError(f"{owner} names a dimension twice: {names}.")
         if isinstance(dims, Mapping):
@@ -124,6 +141,7 @@ class Axes:
             raise DataError(
                 f"{owner} has dimensions {array.dims}, but the model expects {tuple(dims)}."
             )
+        self.usual_order(dims)
         values = as_floats(array.variable.transpose(*leading, *dims).values)
         for axis, name in enumerate(dims, len(leading)):
             positions = self._positions(array, name, owner)
@@ -175,10 +193,30 @@ class Axes:
         """The coordinates of `dims`, as xarray's constructors take them."""
         axes = {name: self.known[name] for name in dims if name in self.known}
         return {
-            name: (name, np.asarray(axis.index), dict(axis.attrs))
+            name: (
+                name,
+                _storable(axis.index),
+                {k: _storable_attribute(v) for k, v in axis.attrs.items()},
+            )
             for name, axis in axes.items()
             if axis.index is not None
         }
+
+
+def _storable(index: "pd.Index[Any]") -> NDArray[Any]:
+    """Labels that netCDF can hold: numbers, dates without a zone, or else text."""
+    if isinstance(index, pd.DatetimeIndex) and index.tz is not None:
+        index = index.tz_convert(None)
+    values = np.asarray(index)
+    if values.dtype.kind != "O" or all(
+        isinstance(v, str) or hasattr(v, "calendar") for v in values
+    ):
+        return values
+    return np.array([str(label) for label in values])
+
+
+def _storable_attribute(value: object) -> object:
+    return value if isinstance(value, str) or np.asarray(value).dtype.kind in "fiu" else str(value)
 
 
 def _match(ours: "pd.Index[Any]", theirs: "pd.Index[Any]") -> NDArray[np.intp]:

@@ -66,6 +66,10 @@ def predict(
             f"None of the posterior's variables ({listing(posterior)}) is an unobserved site of "
             f"this model ({listing(program.names('latent'))})."
         )
+    if fresh := [name for name in program.names("latent") if name not in given]:
+        logger.warning(
+            "The fit lacks these sites, so they follow their priors: %s.", listing(fresh)
+        )
     names = [n for n in program.names("latent", "observed", "deterministic") if n not in given]
     values = _draw(program, names, given, shape[0] * shape[1], key)
     result = fit.copy()

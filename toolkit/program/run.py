@@ -40,6 +40,8 @@ class Context:
     placement: Placement = field(default_factory=Placement)
     axes: Axes = field(default_factory=Axes)
     observed: dict[str, Observed] = field(default_factory=dict)
+    # Whether an array that came through `mz.data` holds NaN.
+    gaps_in_data: bool = False
 
 
 class _Enough(BaseException):
@@ -65,6 +67,8 @@ class Run:
     # The run ends after this site, which spares the rest of the model.
     stop_after: str | None = None
     subset: Subset | None = None
+    # Whether `mz.data` puts an ordinary value in place of NaN.
+    fill_gaps: bool = False
 
     sites: dict[str, Site] = field(default_factory=dict, init=False)
     log_jacobians: list[Tensor] = field(default_factory=list, init=False)
@@ -119,6 +123,8 @@ class Run:
     def _observe(self, statement: Statement, dims: tuple[str, ...] | None) -> Observed:
         kept, subset = self.context.observed, self.subset
         if subset is None or not dims or subset.dim not in dims:
+            if self.fill_gaps and statement.name in kept and not kept[statement.name].computed:
+                return kept[statement.name]
             kept[statement.name] = observe(
                 statement, dims, self.context.axes, kept.get(statement.name)
             )

@@ -68,17 +68,17 @@ def observe(
     assert obs is not None
     if before is not None and obs is before.source:
         return before
-    if isinstance(obs, xr.DataArray):
-        values = axes.align(obs, dims or (), owner, gaps=True)
-        if statement.units and obs.attrs.get("units"):
-            values = convert(values, str(obs.attrs["units"]), statement.units, owner)
+    if isinstance(labelled := axes.labelled(obs, dims), xr.DataArray):
+        values = axes.align(labelled, dims or (), owner, gaps=True)
+        if statement.units and labelled.attrs.get("units"):
+            values = convert(values, str(labelled.attrs["units"]), statement.units, owner)
         value = as_tensor(values)
     else:
         try:
             value = as_tensor(obs)
         except DataError as error:
             raise DataError(f"{owner} cannot be used. {error}") from None
-    if isinstance(obs, Tensor) and (is_batched(value) or _has_changed(value, before)):
+    if is_batched(value) or _has_changed(value, before):
         return Observed(None, value, None, computed=True)
     if not isinstance(obs, Tensor) and value.isinf().any():
         raise DataError(f"{owner} holds infinite values. Use NaN for what is missing.")
@@ -97,7 +97,7 @@ def dims_of(statement: Statement, axes: Axes) -> tuple[str, ...] | None:
     if statement.dims is not None:
         return axes.declare(statement.dims, f"Site {statement.name!r}")
     if isinstance(statement.obs, xr.DataArray):
-        return tuple(map(str, statement.obs.dims))
+        return axes.usual_order(statement.obs.dims)
     distribution = statement.distribution
     found: dict[str, None] = {}
     for array, event_dim in distribution.labelled_parameters():
@@ -121,6 +121,7 @@ def align_parameters(
         inner = [str(name) for name in parameter.dims if name not in batch_dims]
         if len(inner) != event_dim:
             raise DataError(f"{owner} has dimensions {parameter.dims}, but the site has {dims}.")
+        _check_units(parameter, statement, owner)
         values = axes.align(parameter, order + inner, owner)
         if event_dim > 1 and not np.array_equal(values, parameter.transpose(*order, *inner)):
             raise DataError(f"{owner} is a matrix whose labels are not in the site's order.")
@@ -129,6 +130,20 @@ def align_parameters(
         return subset.take(as_tensor(values), [*batch_dims, *inner]) if subset else values
 
     return distribution.map_parameters(align)
+
+
+def _check_units(parameter: xr.DataArray, statement: Statement, owner: str) -> None:
+    """Whether to convert depends on the parameter's role, so a mismatch is left to the user."""
+    ours, theirs = statement.units, parameter.attrs.get("units")
+    if not ours or not theirs:
+        return
+    try:
+        zero, one = convert(np.array([0.0, 1.0]), str(theirs), ours, owner)
+    except DataError:
+        return  # It is another quantity, such as a length or a rate.
+    is_spread = statement.distribution.given("scale") is parameter
+    if not math.isclose(one - zero, 1) or (zero and not is_spread):
+        raise DataError(f"{owner} is in {theirs!r}, but the site is in {ours!r}. Convert it first.")
 
 
 def settle_shape(

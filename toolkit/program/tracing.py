@@ -20,7 +20,8 @@ from mizzle.program.site import Site, Statement
 
 MAX_RESULT_BYTES = 8 * 2**30
 _TRIES = 50
-_BRANCH_TRACES = 200
+# Prior draws that are traced to find the sites in all branches of a model.
+BRANCH_TRACES = 200
 
 logger = logging.getLogger(__name__)
 
@@ -84,6 +85,7 @@ class Program:
     optional: frozenset[str] = frozenset()
     jacobians: bool = True
     subset: Subset | None = None
+    fill_gaps: bool = False
 
     @classmethod
     def inspect(cls, model: Model, context: Context, key: Key, memory: int) -> "Program":
@@ -104,7 +106,7 @@ class Program:
         }
         executor = Executor.plan(replay, example, context.placement, memory)
         always = set(sites)
-        for _ in range(_BRANCH_TRACES if executor.mode == "single" else 0):
+        for _ in range(BRANCH_TRACES if executor.mode == "single" else 0):
             seen = whole_run(model, context, generator)
             sites, always = (
                 {**sites, **{n: s for n, s in seen.items() if n not in sites}},
@@ -120,7 +122,7 @@ class Program:
         if self.executor.mode == "single":
             # A model that branches may reach its sites in another order.
             options.pop("stop_after", None)
-        run = Run(self.context, subset=self.subset, **options)
+        run = Run(self.context, subset=self.subset, fill_gaps=self.fill_gaps, **options)
 
         def complete() -> None:
             self.model()

@@ -4,6 +4,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import xarray as xr
@@ -58,6 +59,10 @@ BATCHED = {
     "list of draws": lambda x: [x, 2 * x],
     "assignment": assigned,
     "in place": accumulated,
+    "numpy sum": lambda x: np.sum(x * TIMES) / 3 * TIMES,
+    "Series": lambda x: pd.Series(TIMES) * x,
+    "index from data": lambda x: torch.stack([2 * x, x])[mz.data([1, 0])],
+    "where on numbers": lambda x: torch.where(mz.data([1, 0]), x, 2 * x),
 }
 LEAVES_TORCH = {
     "math": lambda x: math.log(math.exp(x)) * TIMES,

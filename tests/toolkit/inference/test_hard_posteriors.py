@@ -38,6 +38,24 @@ def test_far_apart_modes_get_their_weights(method, seed):
     assert float((result["posterior"]["x"] > 0).mean()) == pytest.approx(0.3, abs=0.05)
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("size", "narrow", "broad"), [(4, 0.1, 0.5), (6, 0.2, 0.4), (8, 0.1, 0.3), (13, 0.2, 0.4)]
+)
+def test_a_narrow_mode_beside_a_broad_one_is_found(size, narrow, broad, seed):
+    def model():
+        x = mz.sample("x", dist.Normal(0, 1), dims={"i": size})
+        parts = (dist.Normal(*mode).log_prob(x).sum() for mode in ((1.5, narrow), (-1.5, broad)))
+        mz.factor("modes", torch.logaddexp(*parts))
+
+    masses = stats.norm.pdf(1.5, 0, np.hypot(1, [narrow, broad])) ** size
+    result = fit(model, "auto", seed)
+    assert result.attrs["converged"]
+    assert float((result["posterior"]["x"][..., 0] > 0).mean()) == pytest.approx(
+        masses[0] / masses.sum(), abs=0.05
+    )
+
+
 @pytest.mark.parametrize("method", ["hmc", "nuts", "mh", "svi", "laplace"])
 def test_local_methods_own_up_to_far_apart_modes(method):
     settings = {"max_warmup": 60, "max_transitions": 60} if method in ("hmc", "nuts", "mh") else {}

@@ -110,3 +110,13 @@ def test_bad_paths_and_names_are_named(tmp_path):
     ):
         with pytest.raises(mz.DataError, match=message):
             mz.open_observations(*arguments)
+
+
+def test_one_file_for_each_forecast_step(tmp_path):
+    steps = {
+        f"step{minute}": frame(minute)
+        .set_coords("valid_time")
+        .assign_coords(time=np.datetime64("2020-01-01"), step=((), minute, {"units": "minutes"}))
+        for minute in (0, 5)
+    }
+    assert mz.open_observations(write(tmp_path, **steps))["rain"].dims == ("valid_time", "x")

@@ -3,6 +3,7 @@ import sys
 
 import netCDF4
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 
@@ -71,3 +72,24 @@ def test_files_that_cannot_be_loaded_are_named(tmp_path):
     ):
         with pytest.raises(mz.DataError, match=message):
             mz.load(tmp_path / f"{name}.nc")
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        xr.DataArray([0, 1], attrs={"units": "months since 1900-01-01", "comment": None}),
+        pd.date_range("2020-01-01", periods=2, tz="Australia/Melbourne"),
+        pd.period_range("2020-01", periods=2, freq="M"),
+        pd.interval_range(0, 2),
+        xr.date_range("2020-02-29", periods=2, calendar="360_day"),
+    ],
+)
+def test_any_labels_and_units_survive_saving(labels, tmp_path):
+    def model():
+        mz.sample(
+            "onset", mz.dist.Normal(0, 1), dims={"when": labels}, units="days since 2000-01-01"
+        )
+
+    result = mz.predict(model, draws=5)
+    mz.save(result, tmp_path / "prior.nc")
+    assert mz.load(tmp_path / "prior.nc").identical(result)

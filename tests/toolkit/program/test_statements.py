@@ -2,6 +2,7 @@ import functools
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import xarray as xr
@@ -155,6 +156,52 @@ def test_changing_a_draw_in_place_changes_no_record():
     assert abs(float(mz.infer(model, seed=0, progress=False)["posterior"]["x"].mean())) < 0.1
 
 
+def test_transposed_data_and_pandas_labels_are_matched():
+    square = xr.DataArray([[1.0, 2.0], [3.0, 4.0]], dims=("a", "b"))
+    assert score(lambda: observing(mz.data(square), square.T)()) == pytest.approx(
+        4 * stats.norm.logpdf(0)
+    )
+    series = pd.Series({"v": 10.0, "u": 0.0})
+    assert score(observing([0.0, 10.0], series, dims={"g": ["u", "v"]})) == pytest.approx(
+        2 * stats.norm.logpdf(0)
+    )
+
+
+def test_nan_in_an_observation_computed_from_a_draw_is_a_failed_run():
+    def model():
+        offset = mz.sample("offset", dist.Uniform(0, 4))
+        with np.errstate(invalid="ignore"):
+            mz.sample("y", dist.Normal(0, 1), obs=np.log(np.array([1.0, 2.0]) - float(offset)))
+
+    assert (
+        mz.infer(model, "importance", draws=200, seed=0, progress=False)["posterior"][
+            "offset"
+        ].max()
+        < 1
+    )
+
+
+def test_an_input_may_be_missing_where_its_observation_is():
+    x, y = np.array([1.0, np.nan, 2.0]), np.array([2.0, np.nan, 4.0])
+
+    def model():
+        line = mz.deterministic("line", mz.sample("slope", dist.Normal(0, 1)) * mz.data(x))
+        mz.sample("y", dist.Normal(line, 1.0), obs=mz.data(y))
+
+    posterior = mz.infer(model, "hmc", seed=0, progress=False)["posterior"]
+    assert float(posterior["slope"].mean()) == pytest.approx(10 / 6, abs=0.04)
+    assert posterior["line"][..., 1].isnull().all()
+
+
+def test_a_site_in_one_branch_can_be_conditioned():
+    def model():
+        if mz.sample("on", dist.Bernoulli(0.5)):
+            mz.sample("y", dist.Bernoulli(0.25))
+
+    fit = mz.infer(mz.condition(model, {"y": 1}), seed=0, progress=False)
+    np.testing.assert_allclose(fit["probabilities"]["on"], [0.8, 0.2])
+
+
 def observing(loc, obs, **options):
     return lambda: mz.sample("y", dist.Normal(loc, 1.0), obs=obs, **options)
 
@@ -180,6 +227,10 @@ def observing(loc, obs, **options):
             r"shape \(20, 1\), but its data have shape \(20,\)",
         ),
         (observing(np.zeros(3), 1.0), r"shape \(3,\), but its data have shape \(\)"),
+        (
+            observing(xr.DataArray(15.0, attrs={"units": "degC"}), 288.0, units="K"),
+            "'degC', but the site",
+        ),
         (observing(0.0, [1.0, math.inf]), "infinite"),
         (observing(0.0, ["a"]), "site 'y'.*Expected numbers"),
         (
