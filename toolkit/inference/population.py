@@ -51,6 +51,11 @@ class Population:
         weights = weights / weights.sum(1, keepdim=True)
         return replace(self, mixture=Mixture.fit(points, weights, self.components, generator))
 
+    def enriched(self, density: Density) -> "Population":
+        """With twice the components at the next fit, if there are particles enough for them."""
+        affordable = min(_MAX_COMPONENTS, self.log_prior.numel() // (32 * (density.size + 2)))
+        return replace(self, components=max(self.components, min(2 * self.components, affordable)))
+
     def joined_by(
         self, density: Density, peaks: list[Peak], generator: torch.Generator
     ) -> "Population":
@@ -114,17 +119,13 @@ class Population:
         leap_rate, local_rate = (
             float((accepted & k).sum() / k.sum().clamp(min=1)) for k in (leaps, ~leaps)
         )
-        components = self.components
-        if leap_rate < GOOD_LEAP_RATE:
-            affordable = min(_MAX_COMPONENTS, max(1, shape.numel() // (32 * (density.size + 2))))
-            components = min(2 * self.mixture.means.shape[1], affordable)
+        due = leap_rate < GOOD_LEAP_RATE and self.components == self.mixture.means.shape[1]
         return replace(
-            self,
+            self.enriched(density) if due else self,
             points=torch.where(accepted[..., None], proposed.view(self.points.shape), self.points),
             log_prior=torch.where(accepted, prior, self.log_prior),
             log_likelihood=torch.where(accepted, likelihood, self.log_likelihood),
             moves=self.moves + 1,
-            components=components,
             leap_rate=leap_rate,
             step=min(self.step * math.exp(2 * (local_rate - 0.35)), 0.9),
             ratios=(ratio, torch.where(leaps, new_ratio, math.nan)),

@@ -125,7 +125,10 @@ class SMC(Method):
     def _cycle(self, density: Density, state: Tempering, generator: torch.Generator) -> Tempering:
         """Moves at the posterior. Each cycle that shows drift makes the next twice as long."""
         before = state.population
-        if state.final_moves and not (state.settled and before.leap_rate > GOOD_LEAP_RATE):
+        if state.settled and len(state.kept) == 1 and self.ess > 4 * before.log_prior.numel():
+            # Many more moves are to come, so a richer proposal will repay its cost.
+            before = before.enriched(density).enriched(density).refitted(generator)
+        elif state.final_moves and not (state.settled and before.leap_rate > GOOD_LEAP_RATE):
             before = before.refitted(generator)
         fewest, most = 1 if state.settled else 2 * state.cycle, self.max_moves - state.final_moves
         memory = _MEMORY if state.settled else _FINAL_MEMORY

@@ -21,6 +21,8 @@ _TELLING_WINDOW = 10
 # Transitions after the last change of metric, in which only the step size moves.
 _SETTLING = 4
 _CAUTIOUS_ACCEPTANCE = 0.92
+# The path that gives independent draws from a round Gaussian. A shorter one wins only by noise.
+_QUARTER_TURN = math.pi / 2
 # The path lengths that are compared, as shares of the best so far. Paths run to the last of them.
 _SHARES = (0.25, 0.35, 0.5, 0.7, 1.0, 1.25, 1.6)
 
@@ -41,7 +43,7 @@ class Warmup:
     target_acceptance: float
     window: int
     # The duration of the most efficient path so far.
-    duration: float = 1.5
+    duration: float = _QUARTER_TURN
     count: int = 0
     mixed: bool = False
     # About how many transitions a chain needs to forget where it was.
@@ -164,7 +166,7 @@ def _close_window(plan: Plan, state: Warmup) -> Warmup:
         chains=Chains(*(part[sources] for part in state.chains)),
         tuning=state.tuning._replace(metric=metric),
         target_acceptance=max(state.target_acceptance, careful * _CAUTIOUS_ACCEPTANCE),
-        duration=duration if telling else max(duration, 1.0),
+        duration=max(duration, _QUARTER_TURN),
         window=_SETTLING if settling else window,
         mixed=bool(mixed),
         mixing_time=state.window // 2,
