@@ -28,9 +28,9 @@ class Level(NamedTuple):
 def standardise(frames: Frames) -> Tensor:
     """The frames in units of their own spread, with NaN where they say nothing about motion."""
     values = as_floats(frames.images)
-    values[~np.isfinite(values)] = np.nan
+    values[np.isinf(values)] = np.nan
     values[:, _filled_areas(values)] = np.nan
-    known = values.ravel()[~np.isnan(values.ravel())]
+    known = values[~np.isnan(values)]
     if not len(known):
         raise DataError(
             f"There is no cloud to follow: every pixel of {frames.images.name!r} is missing."
@@ -41,7 +41,9 @@ def standardise(frames: Frames) -> Tensor:
         )
     centre = np.median(known[:: 1 + 2 * (len(known) // 2**20)])
     values -= centre
-    values /= np.abs(known - centre).mean()
+    known -= centre
+    values /= np.abs(known, out=known).mean()
+    del known
     images = torch.from_numpy(values)
     return images.masked_fill_(_fixed_features(images), math.nan)
 

@@ -59,11 +59,16 @@ class Bands:
         self.sizes = torch.bincount(self.band, self.multiplicity).clamp(min=1)
 
     def _spectra(self, problem: Problem) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        fields = torch.cat([problem.residual[None], problem.first, problem.second])
-        fields = fields - torch.tensordot(fields, problem.window, 2)[
-            :, None, None
-        ] / problem.window.sum().clamp(min=1e-30)
-        spectra = torch.fft.rfft2(fields * problem.window, norm="ortho").flatten(1)[:, self.kept]
+        window = problem.window
+        area = window.sum().clamp(min=1e-30)
+
+        def spectrum(field: Tensor) -> Tensor:
+            mean = torch.dot(field.flatten(), window.flatten()) / area
+            whole: Tensor = torch.fft.rfft2((field - mean).mul_(window), norm="ortho")
+            return whole.flatten()[self.kept]
+
+        # One field at a time: a stack of large ones would be paged in afresh at every call.
+        spectra = torch.stack([*map(spectrum, (problem.residual, *problem.first, *problem.second))])
         residual, first, second = spectra[0], spectra[1:3], spectra[3:]
         return residual, first, second, (first + second) / 2 if self.symmetric else first
 
@@ -99,13 +104,22 @@ class Bands:
         """
         residual, _, _, instrument = self._spectra(problem)
         rows, columns = self.shape
-        spectra = residual.new_zeros(3, rows * (columns // 2 + 1))
-        spectra[:, self.kept] = torch.cat([residual[None], instrument]) * weights[self.band].sqrt()
-        fields = torch.fft.irfft2(spectra.view(3, rows, -1), self.shape, norm="ortho")
-        scores = fields[1:] * fields[0]
-        both = torch.stack([scores, scores.roll((-shift).round().long().tolist(), (1, 2))])
+        roots = weights[self.band].sqrt()
+
+        def whitened(spectrum: Tensor) -> Tensor:
+            half = spectrum.new_zeros(rows * (columns // 2 + 1)).index_copy_(
+                0, self.kept, spectrum * roots
+            )
+            return torch.fft.irfft2(half.view(rows, -1), self.shape, norm="ortho")  # type: ignore[no-any-return]
+
         down, across = (max(1, min(_TILES_A_SIDE, size // _SMALLEST_TILE)) for size in self.shape)
-        means = torch.nn.functional.adaptive_avg_pool2d(both, (down, across)).flatten(2)
+        errors = whitened(residual)
+        scores = [whitened(part).mul_(errors)[None] for part in instrument]
+        behind = [score.roll((-shift).round().long().tolist(), (1, 2)) for score in scores]
+        pooled = [
+            torch.nn.functional.adaptive_avg_pool2d(x, (down, across)) for x in scores + behind
+        ]
+        means = torch.cat(pooled).view(2, 2, -1)
         return (means - means.mean(2, keepdim=True)) * (rows * columns / (down * across))
 
 

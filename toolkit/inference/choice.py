@@ -20,9 +20,9 @@ from mizzle.inference.smc import MAX_SIZE, SMC
 from mizzle.inference.svi import SVI
 from mizzle.program.density import Density
 
-_LARGEST_FOR_SMC, _LARGEST_CHEAP_FOR_SMC = 12, 16
+_LARGEST_FOR_SMC = 12
 _MOST_STATES = 2**16
-# SMC's moves at the posterior before HMC takes over; four times as many for a cheap model.
+# SMC's moves at the posterior before HMC takes over.
 _PATIENCE = 100
 
 
@@ -60,9 +60,8 @@ class Auto(Method):
         size = density.size
         count = f"the model has {size:,} unknown{'s' * (size > 1)}"
         particles = min(max(2048, self.ess // 8), 2**14) if density.batched else 1024
-        patience = _PATIENCE * (4 if density.executor.cheap else 1)
         smc = SMC(
-            ess=self.ess, particles=particles, max_moves=patience + 20 * self.ess // particles
+            ess=self.ess, particles=particles, max_moves=_PATIENCE + 20 * self.ess // particles
         )
         if density.program.names("param"):
             return [(SVI(), "the model has params to learn")]
@@ -80,7 +79,7 @@ class Auto(Method):
         hmc = (HMC(ess=self.ess), count)
         if size > MAX_SIZE // 8:
             return [hmc]
-        if size > (_LARGEST_CHEAP_FOR_SMC if density.executor.cheap else _LARGEST_FOR_SMC):
+        if size > _LARGEST_FOR_SMC:
             return [hmc, (SMC(ess=self.ess, particles=max(particles, 128 * size)), "")]
         return [(smc, count), (HMC(ess=self.ess, max_warmup=200, max_transitions=300), "")]
 
