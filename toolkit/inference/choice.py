@@ -59,7 +59,8 @@ class Auto(Method):
     def _candidates(self, density: Density, key: Key) -> list[tuple[Method, str]]:
         size = density.size
         count = f"the model has {size:,} unknown{'s' * (size > 1)}"
-        particles = min(max(2048, self.ess // 8), 2**14) if density.batched else 1024
+        fewest = 4096 if density.executor.cheap else 2048
+        particles = min(max(fewest, self.ess // 8), 2**14) if density.batched else 1024
         smc = SMC(
             ess=self.ess, particles=particles, max_moves=_PATIENCE + 20 * self.ess // particles
         )

@@ -115,7 +115,9 @@ def _outlying_starts(density: Density, key: Key, count: int) -> Tensor:
     Many more draws take one step up their slope. Those that get highest, those whose slope curves
     most sharply, and some at random go on.
     """
-    points = density.draw_prior(min(2**14, 2**19 // density.size), key.child("outlying"))
+    # A basin's share of the prior shrinks with each unknown.
+    draws = min(2 ** min(8 + density.size, 14), 2**19 // density.size)
+    points = density.draw_prior(draws, key.child("outlying"))
     _, slope = density.gradient(points)
     steepness, step = slope.norm(dim=1, keepdim=True), torch.finfo(points.dtype).eps ** 0.4
     uphill = slope / steepness
