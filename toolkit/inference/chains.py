@@ -25,6 +25,8 @@ from mizzle.program.density import Density
 # Subchains have mixed when the plain split R-hat between them is under this.
 MIXED_R_HAT = 1.2
 _SHORTEST = 12
+# Long paths use up `max_transitions` sooner: it allows this many steps for each.
+_STEPS_A_TRANSITION = 20
 # More draws would not mend these.
 _GIVE_UP_AFTER, _HOPELESS_R_HAT, _HOPELESS_DIVERGENCES = 300, 1.3, 0.005
 
@@ -49,6 +51,7 @@ class Sampling:
     planned: int
     draws: tuple[Mapping[str, Tensor], ...] = ()
     discarded: int = 0
+    steps: int = 0
     verdict: Verdict | None = None
 
     def column(self, name: str) -> Tensor:
@@ -116,7 +119,11 @@ class MarkovChains(Method):
         self, density: Density, kernel: Kernel, longest: int, state: Sampling, key: Key
     ) -> Sampling:
         position, draw = kernel(state.position, key.generator(density.placement.device))
-        state = replace(state, position=position, draws=(*state.draws, draw))
+        steps = state.steps + (int(draw["n_steps"].max()) if "n_steps" in draw else 1)
+        state = replace(state, position=position, draws=(*state.draws, draw), steps=steps)
+        if self.draws is None and steps > _STEPS_A_TRANSITION * self.max_transitions:
+            longest = state.discarded + max(len(state.draws), _SHORTEST)
+            state = replace(state, planned=longest - state.discarded)
         if not state.done:
             return state
         verdict = self._judge(density.as_reported(state.column("points")))

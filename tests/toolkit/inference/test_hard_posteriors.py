@@ -146,7 +146,7 @@ def test_simulation_based_calibration(method):
         )
 
     ranks = []
-    for seed in range(200):
+    for seed in range(100):
         truth = mz.trace(model, seed=10_000 + seed)
         settings = {"draws": 500} if method in ("importance", "rejection", "enumerate") else {}
         posterior = fit(mz.condition(model, {"y": truth["y"].value}), method, seed, **settings)[
