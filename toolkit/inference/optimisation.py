@@ -13,7 +13,7 @@ from mizzle.errors import SettingsError
 from mizzle.execution.progress import Progress
 from mizzle.execution.random import Key
 from mizzle.inference.engine import Method, Outcome
-from mizzle.inference.search import MAX_NEWTON_SIZE, Peak, best_draws, climb, missed_peaks
+from mizzle.inference.search import MAX_NEWTON_SIZE, Peak, best_draws, climb, missed_peaks, weighty
 from mizzle.inference.weighting import Gaussian, approximate_draws, gaussian_draws
 from mizzle.program.density import Density
 
@@ -110,7 +110,7 @@ class Laplace(_Optimising):
                 f"{density.size:,}. Use method='svi'."
             )
         density.require_room(self.draws)
-        peak, *others = self.peaks(density, key, progress)
+        peak, *others = weighty(self.peaks(density, key, progress))
         draw = partial(gaussian_draws, density, Gaussian(peak.point, peak.factor), {})
         outcome = approximate_draws(draw, self.draws, key)
         if density.proper:

@@ -83,7 +83,9 @@ def find_start(density: Density, key: Key, progress: Progress, at_least: int = 4
     if density.size > MAX_NEWTON_SIZE:
         return Start(draws, [])
     peaks = [
-        p for p in climb(density, draws, key, progress) if _is_roughly_gaussian(density, p, key)
+        p
+        for p in weighty(climb(density, draws, key, progress))
+        if _is_roughly_gaussian(density, p, key)
     ]
     return Start(draws, peaks)
 
@@ -97,7 +99,7 @@ def climb(
     max_steps: int = 50,
 ) -> list[Peak]:
     """The distinct peaks that some of `draws`, which are best first, lead to. Largest first."""
-    size = density.size
+    density, size = density.uncounted(), density.size
     points = draws[: max(2, min(24, 384 // (size + 1))) if density.batched else 4]
     if density.executor.cheap:
         points = torch.cat([points, _outlying_starts(density, key, len(points))])
@@ -202,9 +204,13 @@ def _distinct_peaks(state: _Climb) -> list[Peak]:
                 )
             )
     peaks.sort(key=lambda peak: -peak.log_mass)
-    return [p for p in peaks if math.exp(p.log_mass - peaks[0].log_mass) > _NEGLIGIBLE_MASS][
-        :_MAX_PEAKS
-    ]
+    return peaks
+
+
+def weighty(peaks: list[Peak]) -> list[Peak]:
+    """Those of `peaks`, which are largest first, that hold enough of the mass to matter."""
+    least = peaks[0].log_mass + math.log(_NEGLIGIBLE_MASS)
+    return [peak for peak in peaks[:_MAX_PEAKS] if peak.log_mass > least]
 
 
 def _is_roughly_gaussian(density: Density, peak: Peak, key: Key) -> bool:

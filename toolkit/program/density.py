@@ -99,6 +99,12 @@ class Density:
         other.summation = self.summation and replace(self.summation, program=other.program)
         return other
 
+    def uncounted(self) -> "Density":
+        """For trial points so far out that a failure there says nothing about the model."""
+        other = copy.copy(self)
+        other.tally = torch.zeros_like(self.tally)
+        return other
+
     def in_own_units(self) -> "Density":
         """The density of the sites' values, with no Jacobians, whose peak is the usual MAP."""
         other = self._with(jacobians=False)
