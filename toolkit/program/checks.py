@@ -95,11 +95,11 @@ def check_gradient(density: Density, points: Tensor, key: Key) -> None:
     points = points[:_POINTS]
     try:
         log_density, gradient, slopes = density.gradient_with_params(points, {})
-    except RuntimeError as error:
+    except RuntimeError as cause:
         raise GradientError(
-            f"torch cannot differentiate the model: {str(error).split('. ')[0]}. Write x = x + y "
+            f"torch cannot differentiate the model: {str(cause).split('. ')[0]}. Write x = x + y "
             "for any x += y on a value that is used again, or use method='smc'."
-        ) from error
+        ) from cause
     if not log_density.isfinite().any():
         name = next(name for name, slope in slopes.items() if not slope.isfinite().all())
         raise GradientError(

@@ -63,12 +63,8 @@ class Minibatches:
         removes the noise that would otherwise dwarf the posterior's width.
         """
         batch = self.typical.on(self._subset(key))
-        (exact, slopes), (rough, rough_slopes) = (
-            part.executor.gradients(
-                lambda free, part=part: {"objective": part.log_joint(free)}, anchor, 1
-            )  # type: ignore[misc]
-            for part in (self.whole, batch)
-        )
+        exact, slopes = _value_and_slopes(self.whole, anchor)
+        rough, rough_slopes = _value_and_slopes(batch, anchor)
         if not (exact - rough).isfinite():
             return batch
         gaps = {name: (slopes[name] - rough_slopes[name])[0] for name in anchor}
@@ -80,3 +76,7 @@ class Minibatches:
 
         batch.correction = correction
         return batch
+
+
+def _value_and_slopes(density: Density, row: Rows) -> tuple[Tensor, Rows]:
+    return density.executor.gradients(lambda free: {"objective": density.log_joint(free)}, row, 1)
