@@ -21,7 +21,7 @@ from mizzle.program.primitives import sample
 def cloud_advection(
     observations: xr.Dataset | xr.DataArray,
     variable: str | None = None,
-    wind_variability: float = 0.75,
+    wind_variability: float = 1.0,
 ) -> Callable[[], None]:
     """The model of `CloudAdvection`'s parameters, given a sequence of images.
 

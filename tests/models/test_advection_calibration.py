@@ -229,16 +229,17 @@ def test_melbourne(shared_data, method):
 @pytest.mark.slow
 @pytest.mark.parametrize("persistence", [0.0, 0.7])
 def test_ninety_percent_intervals_are_honest(persistence):
-    quantiles = []
-    for seed in range(100):
+    quantiles, quick = [], mz.SMC(particles=1024, ess=1000, search=False)
+    # With 100 sequences the width ratio has a sampling error of 0.13, and the count one of 3.
+    for seed in range(250):
         frames = sequence(seed, gusts=0.6, persistence=persistence, noise=0.3, steps=(300.0,) * 11)
         quantiles.append(
-            mz.summary(calibrated(frames, seed=seed), ["u", "v"])[["5%", "mean", "95%"]].values
+            mz.summary(calibrated(frames, quick, seed), ["u", "v"])[["5%", "mean", "95%"]].values
         )
     low, centre, high = np.moveaxis(np.array(quantiles) - WIND[:, None], -1, 0)
-    held = ((low < 0) & (high > 0)).sum(0)
+    held = 100 * ((low < 0) & (high > 0)).mean(0)
     widths = (high - low).mean(0) / (2 * 1.645 * np.sqrt((centre**2).mean(0)))
-    print(f"persistence {persistence}: u, v held {held} times; width ratio {widths.round(2)}")
+    print(f"persistence {persistence}: u, v held {held}%; width ratio {widths.round(2)}")
     assert (held >= 83).all()
     if not persistence:
         assert (held <= 96).all() and (widths <= 1.5).all()
