@@ -34,29 +34,30 @@ class Auto(Method):
     ess: int = Field(default=1000, ge=1)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
-        (method, reason), *fallbacks = self._candidates(density, key)
+        method, reason, fallback = self._choose(density, key)
         progress.say(f"Using {method.name}, as {reason}.")
         try:
             outcome = _run(method, density, key, progress)
         except GradientError as error:
-            if not fallbacks:
+            if fallback is None:
                 raise
-            progress.say(f"Using {fallbacks[0][0].name} instead. {error}")
-            return _run(fallbacks[0][0], density, key, progress)
-        for fallback, _ in fallbacks if outcome.problems else ():
-            progress.say(f"{method.name} did not converge, so trying {fallback.name}.")
-            try:
-                second = _run(fallback, density, key, progress)
-            except GradientError:
-                break
-            if not second.problems and _reaches_as_far(second, outcome):
-                return second
-            outcome.problems.append(
-                f"{fallback.name} was tried too. {(second.problems or ['It explored less.'])[0]}"
-            )
+            progress.say(f"Using {fallback.name} instead. {error}")
+            return _run(fallback, density, key, progress)
+        if fallback is None or not outcome.problems:
+            return outcome
+        progress.say(f"{method.name} did not converge, so trying {fallback.name}.")
+        try:
+            second = _run(fallback, density, key, progress)
+        except GradientError:
+            return outcome
+        if not second.problems and _reaches_as_far(second, outcome):
+            return second
+        fault = second.problems[0] if second.problems else "It explored less."
+        outcome.problems.append(f"{fallback.name} was tried too. {fault}")
         return outcome
 
-    def _candidates(self, density: Density, key: Key) -> list[tuple[Method, str]]:
+    def _choose(self, density: Density, key: Key) -> tuple[Method, str, Method | None]:
+        """The method to run, why, and the one to try if it fails."""
         size = density.size
         count = f"the model has {size:,} unknown{'s' * (size > 1)}"
         fewest = 4096 if density.executor.cheap else 2048
@@ -65,24 +66,20 @@ class Auto(Method):
             ess=self.ess, particles=particles, max_moves=_PATIENCE + 20 * self.ess // particles
         )
         if density.program.names("param"):
-            return [(SVI(), "the model has params to learn")]
+            return SVI(), "the model has params to learn", None
         if density.rounded:
             few = state_count(density, key) <= _MOST_STATES / (1 if density.batched else 8)
             if few and density.is_rounded.all():
-                return [
-                    (
-                        Enumerate(draws=max(20_000, self.ess)),
-                        "every combination of its discrete values can be added up",
-                    )
-                ]
-            mh = (MH(ess=self.ess), "the model has discrete sites that cannot be summed out")
-            return [(smc, mh[1]), mh] if size <= _LARGEST_FOR_SMC else [mh]
-        hmc = (HMC(ess=self.ess), count)
+                reason = "every combination of its discrete values can be added up"
+                return Enumerate(draws=max(20_000, self.ess)), reason, None
+            mh, reason = MH(ess=self.ess), "the model has discrete sites that cannot be summed out"
+            return (smc, reason, mh) if size <= _LARGEST_FOR_SMC else (mh, reason, None)
+        hmc = HMC(ess=self.ess)
         if size > MAX_SIZE // 8:
-            return [hmc]
+            return hmc, count, None
         if size > _LARGEST_FOR_SMC:
-            return [hmc, (SMC(ess=self.ess, particles=max(particles, 128 * size)), "")]
-        return [(smc, count), (HMC(ess=self.ess, max_warmup=200, max_transitions=300), "")]
+            return hmc, count, SMC(ess=self.ess, particles=max(particles, 128 * size))
+        return smc, count, HMC(ess=self.ess, max_warmup=200, max_transitions=300)
 
 
 def _reaches_as_far(second: Outcome, first: Outcome) -> bool:

@@ -16,7 +16,7 @@ from mizzle.inference.chains import MarkovChains
 from mizzle.inference.engine import Outcome
 from mizzle.inference.hamiltonian import Chains, Transition, Tuning
 from mizzle.inference.metric import MetricKind, check_metric
-from mizzle.inference.search import Start, find_start
+from mizzle.inference.search import find_start
 from mizzle.program.density import Density
 
 _TOLERATED_DIVERGENCES = 0.001
@@ -50,9 +50,6 @@ class GradientChains(MarkovChains):
         check_metric(self.metric, density.size)
         density.require_room(self.chains * (self.draws or 0) or self.ess)
         start = find_start(density, key.child("start"), progress, at_least=self.chains)
-        return self.run_from(density, start, key, progress)
-
-    def run_from(self, density: Density, start: Start, key: Key, progress: Progress) -> Outcome:
         plan = warmup.Plan(
             self.transition, self.metric, self.max_warmup, self.max_steps, self.tunes_length
         )

@@ -182,11 +182,7 @@ class Density:
 
     def gradient_with_params(self, points: Tensor, params: Rows) -> tuple[Tensor, Tensor, Rows]:
         """As `gradient`, given the unbounded form of the model's params for each row."""
-        log_density, slopes = self.executor.gradients(
-            lambda free: {"objective": self.log_joint(free)},
-            self.unpack(points, params),
-            len(points),
-        )
+        log_density, slopes = self.slopes(self.unpack(points, params), len(points))
         gradient = self.layout.pack(slopes, points) * self.spread
         valid = self.count_failures(log_density + gradient.sum(1))
         return (
@@ -194,6 +190,10 @@ class Density:
             torch.where(valid[:, None], gradient, 0.0),
             slopes,
         )
+
+    def slopes(self, free: Rows, count: int) -> tuple[Tensor, Rows]:
+        """`log_joint` for each row, and its gradient with respect to each site's unbounded form."""
+        return self.executor.gradients(lambda row: {"objective": self.log_joint(row)}, free, count)
 
     def log_joint(self, free: Rows, values: Rows | None = None) -> Tensor:
         """For one draw, whose sites are given in unbounded form or as `values`."""

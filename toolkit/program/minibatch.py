@@ -63,8 +63,8 @@ class Minibatches:
         removes the noise that would otherwise dwarf the posterior's width.
         """
         batch = self.typical.on(self._subset(key))
-        exact, slopes = _value_and_slopes(self.whole, anchor)
-        rough, rough_slopes = _value_and_slopes(batch, anchor)
+        exact, slopes = self.whole.slopes(anchor, 1)
+        rough, rough_slopes = batch.slopes(anchor, 1)
         if not (exact - rough).isfinite():
             return batch
         gaps = {name: (slopes[name] - rough_slopes[name])[0] for name in anchor}
@@ -76,7 +76,3 @@ class Minibatches:
 
         batch.correction = correction
         return batch
-
-
-def _value_and_slopes(density: Density, row: Rows) -> tuple[Tensor, Rows]:
-    return density.executor.gradients(lambda free: {"objective": density.log_joint(free)}, row, 1)
