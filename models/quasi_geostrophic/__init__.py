@@ -1,0 +1,1 @@
+"""A two-layer quasi-geostrophic atmosphere on a beta plane."""

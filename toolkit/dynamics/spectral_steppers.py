@@ -1,0 +1,130 @@
+"""Time stepping for spectral models: Adams-Bashforth, with the damping integrated exactly."""
+
+import abc
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from mizzle.dynamics.base import Dynamics, State
+
+# What third-order Adams-Bashforth bears in a step: radians of oscillation, and e-foldings of decay.
+_STABLE_PHASE, _STABLE_DECAY = 0.72, 6 / 11
+_ADAMS_BASHFORTH = (23 / 12, -16 / 12, 5 / 12)
+# Any more damping in one step only makes denormal numbers, which are slow.
+_MOST_DAMPING = 15.0
+
+
+class SpectralDynamics(Dynamics):
+    """d(spectrum)/dt = tendency - damping * spectrum, for a spectrum of each variable.
+
+    Third-order Adams-Bashforth takes one tendency a step. Runge-Kutta of the same order takes the
+    first two steps of a run, which have no past. Both carry the damping as an integrating factor,
+    so it never limits the step. Spectra are real tensors, with real and imaginary parts on an axis.
+    """
+
+    takes_batches = True
+
+    @abc.abstractmethod
+    def analyse(self, state: State) -> State:
+        """The spectrum of each variable."""
+
+    @abc.abstractmethod
+    def synthesise(self, spectra: State) -> State:
+        """The variables on the grid."""
+
+    @abc.abstractmethod
+    def coefficients(self, params: State) -> State:
+        """What `tendency` needs of the parameters, worked out once for a run."""
+
+    @abc.abstractmethod
+    def damping(self, params: State) -> State:
+        """The rate at which each entry of each spectrum decays."""
+
+    @abc.abstractmethod
+    def tendency(self, spectra: State, coefficients: State) -> State:
+        """The rate of change of each spectrum, apart from its damping."""
+
+    def constrain(self, spectra: State) -> State:
+        """The spectra after a step, put back within their bounds."""
+        return spectra
+
+    def step(self, state: State, params: State, time: float, dt: float) -> State:
+        return self.unpack(self.march(self.pack(state, params, dt), params, time, dt), params)
+
+    def pack(self, state: State, params: State, dt: float) -> State:
+        packed = _labelled("now", self.analyse(state))
+        packed |= _labelled("coefficient", self.coefficients(params))
+        for name, rate in self.damping(params).items():
+            decay = torch.exp(-(rate * dt).clamp(max=_MOST_DAMPING))
+            packed[f"decay:{name}"] = decay
+            for age, weight in enumerate(_ADAMS_BASHFORTH):
+                packed[f"weight{age}:{name}"] = weight * dt * decay ** (age + 1)
+            packed[f"past1:{name}"] = packed[f"past2:{name}"] = decay.new_zeros(0)
+        return packed
+
+    def march(self, packed: State, params: State, time: float, dt: float) -> State:
+        spectra, coefficients = _part("now", packed), _part("coefficient", packed)
+        slopes = self.tendency(spectra, coefficients)
+        if all(past.numel() for past in _part("past2", packed).values()):
+            spectra = {name: _adams_bashforth(packed, name, slopes[name]) for name in spectra}
+        else:
+            spectra = _runge_kutta(
+                spectra,
+                slopes,
+                lambda stage: self.tendency(stage, coefficients),
+                _part("decay", packed),
+                dt,
+            )
+        return {
+            **packed,
+            **_labelled("now", self.constrain(spectra)),
+            **_labelled("past1", slopes),
+            **_labelled("past2", _part("past1", packed)),
+        }
+
+    def unpack(self, packed: State, params: State) -> State:
+        return self.synthesise(_part("now", packed))
+
+
+def longest_step(
+    frequencies: Mapping[str, float], decay_rates: Mapping[str, float]
+) -> tuple[float, str] | None:
+    """The longest stable step, and its main cause, for the named processes of a tendency."""
+    demands = {cause: frequency / _STABLE_PHASE for cause, frequency in frequencies.items()}
+    demands |= {cause: rate / _STABLE_DECAY for cause, rate in decay_rates.items()}
+    total = sum(demands.values())
+    return (1 / total, max(demands, key=demands.__getitem__)) if total > 0 else None
+
+
+def _adams_bashforth(packed: State, name: str, slope: Tensor) -> Tensor:
+    total = packed[f"decay:{name}"] * packed[f"now:{name}"]
+    for age, past in enumerate((slope, packed[f"past1:{name}"], packed[f"past2:{name}"])):
+        total = torch.addcmul(total, packed[f"weight{age}:{name}"], past)
+    return total
+
+
+def _runge_kutta(
+    spectra: State, first: State, tendency: Callable[[State], State], decay: State, dt: float
+) -> State:
+    """Heun's third-order method. Its stages only go forward, so the damping is never undone."""
+    third = {name: factor ** (1 / 3) for name, factor in decay.items()}
+    second = tendency({n: third[n] * spectra[n].add(first[n], alpha=dt / 3) for n in spectra})
+    last = tendency(
+        {n: third[n] * (third[n] * spectra[n]).add(second[n], alpha=2 * dt / 3) for n in spectra}
+    )
+    return {
+        n: torch.addcmul(
+            decay[n] * spectra[n].add(first[n], alpha=dt / 4), 0.75 * dt * third[n], last[n]
+        )
+        for n in spectra
+    }
+
+
+def _labelled(label: str, tensors: State) -> dict[str, Tensor]:
+    return {f"{label}:{name}": tensor for name, tensor in tensors.items()}
+
+
+def _part(label: str, packed: State) -> dict[str, Tensor]:
+    start = f"{label}:"
+    return {key[len(start) :]: tensor for key, tensor in packed.items() if key.startswith(start)}
