@@ -1,0 +1,1 @@
+"""The barotropic vorticity equation on the sphere."""

@@ -1,0 +1,226 @@
+"""The equations of the barotropic model."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from mizzle import dist
+from mizzle.dynamics.base import Parameter, State, Variable
+from mizzle.dynamics.grid import Grid
+from mizzle.dynamics.spectral_steppers import SpectralDynamics, longest_step
+from mizzle.errors import DataError, SettingsError, listing
+from mizzle.execution.tensors import Placement, as_tensor
+from mizzle.models.barotropic.fitting import fit_vorticity
+from mizzle.models.barotropic.sphere import Sphere, times_i
+from mizzle.models.barotropic.winds import Winds, read_winds
+from mizzle.program.labels import Axes
+
+RADIUS = 6.371e6
+MOST_WAVES = 255
+_DAY = 86400.0
+_POSITIVE = (0.0, math.inf)
+PARAMETERS = {
+    "rotation": Parameter(
+        "angular speed of the planet", "s-1", 7.292e-5, dist.Normal(7.292e-5, 1e-5)
+    ),
+    "stretching": Parameter(
+        "the planet's radius over the deformation radius, squared",
+        "1",
+        0.0,
+        dist.HalfNormal(10.0),
+        _POSITIVE,
+    ),
+    "drag": Parameter(
+        "relaxation towards the jets", "s-1", 0.0, dist.HalfNormal(1 / (5 * _DAY)), _POSITIVE
+    ),
+    "jet_speed": Parameter("peak of the jets", "m s-1", 20.0, dist.Normal(20.0, 10.0)),
+    "diffusion": Parameter(
+        "damping of the shortest waves",
+        "s-1",
+        2 / _DAY,
+        dist.LogNormal(math.log(2 / _DAY), 1.0),
+        _POSITIVE,
+    ),
+}
+_MAP = ("lat", "lon")
+_VORTICITY = Variable(
+    "relative vorticity", "s-1", _MAP, standard_name="atmosphere_upward_relative_vorticity"
+)
+_DIAGNOSTICS = {
+    "u": Variable("eastward wind", "m s-1", _MAP, standard_name="eastward_wind"),
+    "v": Variable("northward wind", "m s-1", _MAP, standard_name="northward_wind"),
+    "streamfunction": Variable(
+        "streamfunction", "m2 s-1", _MAP, standard_name="atmosphere_horizontal_streamfunction"
+    ),
+}
+
+
+class BarotropicVorticity(SpectralDynamics):
+    """One layer of air on the turning Earth, in spherical harmonics up to degree `truncation`.
+
+        dq/dt + (u, v) . grad(vorticity + f) = -drag * (q - q of the jets) - hyperdiffusion
+        q = vorticity - stretching * psi / radius**2
+
+    The model starts from `winds`, if given: see `state_from_winds` for the options that
+    describe them. `dt` defaults to a step that bears winds of 100 m s-1.
+    """
+
+    parameters = PARAMETERS
+    diagnostics = _DIAGNOSTICS
+
+    def __init__(
+        self,
+        truncation: int = 42,
+        *,
+        dt: float | None = None,
+        winds: Winds | None = None,
+        variables: Sequence[str] | None = None,
+        select: Mapping[str, Any] | None = None,
+        units: Mapping[str, str] | None = None,
+    ) -> None:
+        if not (isinstance(truncation, int | np.integer) and 5 <= truncation <= MOST_WAVES):
+            raise SettingsError(
+                f"truncation must be a whole number from 5 to {MOST_WAVES}, not {truncation!r}."
+            )
+        if winds is None and (variables or select or units):
+            raise SettingsError("`variables`, `select` and `units` need `winds` to describe.")
+        self._sphere = Sphere.unaliased(int(truncation))
+        self.dt = 43200 / (int(truncation) + 6) if dt is None else dt
+        axes = {
+            "lat": (self._sphere.latitudes, "latitude", "degrees_north"),
+            "lon": (self._sphere.longitudes, "longitude", "degrees_east"),
+        }
+        self.grid = Grid(
+            **{
+                dim: xr.DataArray(values, dims=dim, attrs={"standard_name": name, "units": unit})
+                for dim, (values, name, unit) in axes.items()
+            },
+            periodic="lon",
+        )
+        self.variables = {"vorticity": _VORTICITY}
+        self._start = None
+        if winds is not None:
+            u, v = read_winds(winds, variables, select or {}, units or {})
+            if many := [dim for dim in u.dims[:-2] if u.sizes[dim] > 1]:
+                raise DataError(
+                    f"The winds vary along {listing(many)}. Choose one start with `select`, as in "
+                    f"{{{many[0]!r}: {u.get_index(many[0])[0]}}}."
+                )
+            self._start = self._fitted(u, v).squeeze().to_numpy()
+
+    def state_from_winds(
+        self,
+        winds: Winds,
+        *,
+        variables: Sequence[str] | None = None,
+        select: Mapping[str, Any] | None = None,
+        units: Mapping[str, str] | None = None,
+        background: xr.Dataset | None = None,
+    ) -> xr.Dataset:
+        """The state whose winds are nearest to those of a Dataset, or of netCDF files.
+
+        `variables` names the eastward and northward wind, where their names do not say. `select`
+        picks by label, as in {"level": 500}, and any other axes are kept. `units` states or
+        corrects the winds' units. Away from the data, the flow blends into the state `background`,
+        or else into the default jets.
+        """
+        u, v = read_winds(winds, variables, select or {}, units or {})
+        return self._fitted(u, v, background).to_dataset(name="vorticity")
+
+    def analyse(self, state: State) -> State:
+        return {"vorticity": self._sphere.analyse(state["vorticity"])}
+
+    def synthesise(self, spectra: State) -> State:
+        return {"vorticity": self._sphere.synthesise(spectra["vorticity"])}
+
+    def coefficients(self, params: State) -> State:
+        p = {name: value[..., None, None, None] for name, value in params.items()}
+        tables = self._sphere.harmonics(p["rotation"])
+        # The share of a change in q that is vorticity. The mean vorticity is always zero.
+        share = (tables.laplacian < 0) / (1 - p["stretching"] * tables.inverse_laplacian)
+        return {
+            "share": share,
+            "rossby": -2 * p["rotation"] * tables.order * tables.inverse_laplacian * share,
+            "forcing": p["drag"] * p["jet_speed"] / RADIUS * _jets(self._sphere, share),
+        }
+
+    def damping(self, params: State) -> State:
+        drag, diffusion = (params[name][..., None, None, None] for name in ("drag", "diffusion"))
+        # Viscosity spares solid rotation, which has a laplacian of -2.
+        strain = (-self._sphere.harmonics(drag).laplacian - 2).relu()
+        return {"vorticity": drag + diffusion * (strain / strain.max()) ** 2}
+
+    def tendency(self, spectra: State, coefficients: State) -> State:
+        vorticity = spectra["vorticity"]
+        advection = self._sphere.self_advection(*self._sphere.winds(self._invert(vorticity)))
+        linear = torch.addcmul(coefficients["forcing"], coefficients["rossby"], times_i(vorticity))
+        return {"vorticity": torch.addcmul(linear, coefficients["share"], advection)}
+
+    def diagnose(self, state: State, params: State) -> State:
+        psi = self._invert(self._sphere.analyse(state["vorticity"]))
+        u, v = self._sphere.winds(psi * RADIUS)
+        return {"u": u, "v": v, "streamfunction": self._sphere.synthesise(psi * RADIUS**2)}
+
+    def initial_state(self, params: State, generator: torch.Generator) -> State:
+        """That of `winds`; or else the jets, with random eddies of 10 m s-1 and about 5000 km."""
+        if self._start is not None:
+            return {"vorticity": as_tensor(self._start)}
+        speed = params["jet_speed"][..., None, None, None]
+        tables = self._sphere.harmonics(speed)
+        noise = torch.randn(
+            self.shape("vorticity"), generator=generator, dtype=speed.dtype, device=generator.device
+        )
+        # Dividing by the root of the area makes the noise white, though the poles crowd the grid.
+        eddies = self._sphere.analyse(noise.to(speed.device) / tables.area.sqrt())
+        eddies = eddies * tables.laplacian * torch.exp(tables.laplacian / 72)
+        u, v = self._sphere.winds(self._invert(eddies))
+        eddies = eddies * (10 / ((u * u + v * v).mean(-1, keepdim=True) * tables.area).sum().sqrt())
+        return self.synthesise(
+            {"vorticity": (speed * _jets(self._sphere, speed) + eddies) / RADIUS}
+        )
+
+    def stability_limit(self, state: State, params: State) -> tuple[float, str] | None:
+        winds = self.diagnose(state, params)
+        speed = float(torch.hypot(winds["u"], winds["v"]).max())
+        if params["drag"] > 0:
+            speed = max(speed, abs(float(params["jet_speed"])))
+        waves = self._sphere.truncation
+        frequencies = {
+            f"winds of up to {speed:.3g} m s-1 at truncation {waves}": speed * waves / RADIUS,
+            "the longest Rossby wave": abs(float(params["rotation"])),
+        }
+        return longest_step(frequencies, {})
+
+    def _fitted(
+        self, u: xr.DataArray, v: xr.DataArray, background: xr.Dataset | None = None
+    ) -> xr.DataArray:
+        if background is None:
+            speed = as_tensor(PARAMETERS["jet_speed"].default / RADIUS, Placement())
+            first_guess = speed * _jets(self._sphere, speed)
+        else:
+            if "vorticity" not in background:
+                raise DataError(f"The background lacks vorticity. It has {listing(background)}.")
+            axes = Axes()
+            axes.declare(self.grid.coords, "The grid")
+            field = axes.align(background["vorticity"], _MAP, "The background")
+            first_guess = self._sphere.analyse(torch.from_numpy(field))
+        fields = fit_vorticity(self._sphere, u / RADIUS, v / RADIUS, first_guess)
+        coords = {**u.isel(lat=0, lon=0, drop=True).coords, **self.grid.coords}
+        return xr.DataArray(fields, coords, u.dims, attrs=_VORTICITY.attrs)
+
+    def _invert(self, vorticity: Tensor) -> Tensor:
+        """The streamfunction's spectrum, on the unit sphere."""
+        return vorticity * self._sphere.harmonics(vorticity).inverse_laplacian
+
+
+def _jets(sphere: Sphere, like: Tensor) -> Tensor:
+    """The vorticity's spectrum for westerly jets that peak at 1, at 39 degrees north and south."""
+    latitude = np.radians(sphere.latitudes)
+    profile = np.sin(latitude) ** 2 * np.cos(latitude) ** 3 / (0.4 * 0.6**1.5)
+    u = torch.from_numpy(profile).to(like.device, like.dtype)[:, None].expand(-1, 2 * sphere.rows)
+    return sphere.curl(u, torch.zeros_like(u))
