@@ -1,52 +1,71 @@
 """What `mizzle calibrate` does with a run file."""
 
-import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import xarray as xr
+from pydantic import ConfigDict, Field, StrictInt
 
 import mizzle as mz
 from mizzle import dist
-from mizzle.cli.runfile import RunFile
-from mizzle.cli.user_code import find_function
-from mizzle.errors import ConvergenceWarning, DataError, SettingsError, choices
+from mizzle.cli.observations import ObservationsTable
+from mizzle.cli.priors import read_priors
+from mizzle.cli.runfile import BaseRunFile, ModelTable
+from mizzle.cli.trajectory import TrajectoryTable
+from mizzle.cli.user_code import bind, find_function
+from mizzle.dynamics.base import Dynamics
+from mizzle.errors import ConvergenceWarning, DataError, choices
 from mizzle.inference.choice import parse_method
-from mizzle.io.observations import find_files
-from mizzle.io.storage import check_writable
 from mizzle.program.run import Model
 from mizzle.program.tracing import unwrap_builder
+from mizzle.settings import Settings
 
 
-def calibrate(run: RunFile, output: Path, *, progress: bool) -> None:
+class InferenceTable(Settings):
+    """Keys beyond these are the method's own settings, which the method checks."""
+
+    model_config = ConfigDict(title="[inference]", extra="allow")
+
+    method: str = "auto"
+    seed: StrictInt | None = None
+    device: str = "cpu"
+    dtype: str = "float64"
+
+
+class RunFile(BaseRunFile):
+    code_keys: ClassVar[tuple[str, ...]] = ("model.name", "inference.guide")
+
+    model: ModelTable
+    observations: ObservationsTable = Field(default_factory=ObservationsTable)
+    priors: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    # These two are for a model that is a Dynamics.
+    parameters: dict[str, float] = Field(default_factory=dict)
+    trajectory: TrajectoryTable = Field(default_factory=TrajectoryTable)
+    inference: InferenceTable = Field(default_factory=InferenceTable)
+
+
+def run(run_file: RunFile, output: Path, *, progress: bool) -> None:
     """Fit, save and report. All that can be checked is checked before the fit starts."""
-    options, settings = run.inference, dict(run.inference.model_extra or {})
+    options, settings = run_file.inference, dict(run_file.inference.model_extra or {})
     if ".py:" in str(settings.get("guide")):
         settings["guide"] = find_function(settings["guide"])
     method = parse_method(options.method, settings)
-    priors = {site: _prior(site, table) for site, table in run.priors.items()}
-    function = find_function(run.model.name)
-    files = find_files(run.observations.files) if run.observations.files else []
-    if check_writable(output) in [file.resolve() for file in files]:
-        raise SettingsError(
-            f"The output {output} is also an observation file. Choose another name."
-        )
+    run_file.observations.check_output(output)
 
-    model = _build_model(function, run, files)
+    model = _build_model(run_file, read_priors(run_file.priors))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         fit = mz.infer(
-            mz.with_priors(model, priors) if priors else model,
+            model,
             method,
             seed=options.seed,
             device=options.device,
             dtype=options.dtype,
             progress=progress,
         )
-        fit.attrs["run_file"] = run.model_dump_json()
+        fit.attrs["run_file"] = run_file.model_dump_json()
         mz.save(fit, output)
         table = mz.summary(fit)
     print(table.to_string(float_format="{:.5g}".format, max_rows=60, na_rep="-"))
@@ -57,44 +76,26 @@ def calibrate(run: RunFile, output: Path, *, progress: bool) -> None:
         )
 
 
-def _build_model(function: Callable[..., Any], run: RunFile, files: list[Path]) -> Model:
+def _build_model(run_file: RunFile, priors: dict[str, dist.Distribution]) -> Model:
     """Bind the options and the data. A function that returns a model stands for that model."""
-    table, arguments = run.observations, dict(run.model.options)
-    signature = inspect.signature(function)
-    takes_observations = "observations" in signature.parameters
-    if not files and (takes_observations or table.sites or table.variables):
-        raise SettingsError(
-            "The model needs observations. Give --obs FILES, or `files` under [observations]."
-        )
-    observations = mz.open_observations(files, table.variables, table.units) if files else None
-    if takes_observations:
-        arguments["observations"] = observations
-    _check_arguments(signature, arguments, run.model.name)
-
-    model: Model = functools.partial(function, **arguments)
-    if takes_observations:
-        model = unwrap_builder(model)
-    if table.values:
-        model = mz.condition(model, table.values)
-    if observations is not None and table.sites:
-        return mz.condition(
-            model, {site: _variable(observations, name) for site, name in table.sites.items()}
-        )
-    if observations is not None and not takes_observations:
-        return mz.condition(model, observations)
-    return model
-
-
-def _check_arguments(signature: inspect.Signature, arguments: dict[str, Any], model: str) -> None:
-    parameters = signature.parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for name in arguments.keys() - parameters.keys():
-            known = [option for option in parameters if option != "observations"]
-            raise SettingsError(f"Model {model} has no option {name!r}. {choices(name, known)}")
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        raise SettingsError(f"Model {model} is {error}. Give it under [model.options].") from None
+    table, function = run_file.observations, find_function(run_file.model.name)
+    takes = inspect.signature(function).parameters
+    needs_files = "observations" in takes or table.sites or table.variables
+    observations = table.open() if table.files or needs_files else None
+    model: Model = bind(function, run_file.model, observations=observations, priors=priors)
+    built = unwrap_builder(model)
+    if isinstance(built, Dynamics):
+        data = table.open() if observations is None else observations
+        renamed = {site: _variable(data, name) for site, name in table.sites.items()}
+        model = run_file.trajectory.model(built, data.assign(renamed), run_file.parameters)
+    else:
+        model = mz.condition(built, table.values) if table.values else built
+        if observations is not None and table.sites:
+            sites = {site: _variable(observations, name) for site, name in table.sites.items()}
+            model = mz.condition(model, sites)
+        elif observations is not None and "observations" not in takes:
+            model = mz.condition(model, observations)
+    return mz.with_priors(model, priors) if priors and "priors" not in takes else model
 
 
 def _variable(observations: xr.Dataset, name: str) -> xr.DataArray:
@@ -103,21 +104,3 @@ def _variable(observations: xr.Dataset, name: str) -> xr.DataArray:
             f"The observations have no variable {name!r}. {choices(name, observations)}"
         )
     return observations[name]
-
-
-def _prior(site: str, table: dict[str, Any]) -> dist.Distribution:
-    arguments = dict(table)
-    name = str(arguments.pop("distribution", ""))
-    known = [entry for entry in dist.__all__ if entry[0].isupper() and entry != "Distribution"]
-    if name not in known:
-        raise SettingsError(
-            f"[priors.{site}] needs a `distribution`, not {name!r}. {choices(name, known)}"
-        )
-    kind = getattr(dist, name)
-    try:
-        return kind(**arguments)  # type: ignore[no-any-return]
-    except TypeError:
-        raise SettingsError(
-            f"[priors.{site}] gives {', '.join(arguments) or 'nothing'}, but {name} takes "
-            f"{', '.join(inspect.signature(kind).parameters)}."
-        ) from None

@@ -1,8 +1,11 @@
 """The commands and their options. Each imports what it needs only when it runs."""
 
+import contextlib
 import gc
+import importlib
 import logging
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
@@ -36,81 +39,104 @@ def _common(
     """Inference on physics models of climate and weather."""
 
 
-@app.command(context_settings={"allow_extra_args": True})
-def calibrate(
-    context: typer.Context,
-    run: Annotated[
-        str,
-        typer.Argument(
-            metavar="RUN",
-            help="A TOML run file, or the name of a shipped one: cloud_advection or one_cloud.",
-        ),
-    ],
-    obs: Annotated[
-        list[str] | None,
-        typer.Option(metavar="FILES", help="netCDF observations: files, or a pattern."),
-    ] = None,
-    out: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The result. By default RUN_fit.nc.")
-    ] = None,
-    method: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="auto, hmc, nuts, smc, svi, or any other of mz.infer's."),
-    ] = None,
-    seed: Annotated[
-        int | None, typer.Option(metavar="N", help="The same seed gives the same result.")
-    ] = None,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="Change a key of the run file, as in inference.chains=128.",
-        ),
-    ] = None,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
-    traceback: Annotated[
-        bool, typer.Option("--traceback", help="Show where an error came from.")
-    ] = False,
+def _option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text)
+
+
+Assignments = Annotated[
+    list[str] | None,
+    _option("KEY=VALUE", "Change a key of the run file, as in inference.chains=128.", "--set"),
+]
+Traceback = Annotated[bool, typer.Option("--traceback", help="Show where an error came from.")]
+
+
+def _add_command(name: str, module: str, summary: str) -> None:
+    """A command that hands a run file to `mizzle.cli.<module>`."""
+
+    @app.command(name, help=summary, context_settings={"allow_extra_args": True})
+    def command(
+        context: typer.Context,
+        run: Annotated[
+            str,
+            typer.Argument(metavar="RUN", help="A TOML run file, or the name of a shipped one."),
+        ],
+        obs: Annotated[
+            list[str] | None,
+            _option("FILES", "Observations, as netCDF or CSV: files, or a pattern."),
+        ] = None,
+        out: Annotated[str | None, _option("FILE", "The result, as netCDF.")] = None,
+        method: Annotated[
+            str | None, _option("NAME", "The method of inference or analysis.")
+        ] = None,
+        seed: Annotated[int | None, _option("N", "The same seed gives the same result.")] = None,
+        assignments: Assignments = None,
+        quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
+        traceback: Traceback = False,
+    ) -> None:
+        with _explaining_errors(traceback):
+            # The shell expands an unquoted pattern, which leaves all but the first file as extras.
+            if context.args and not obs:
+                raise SettingsError(
+                    f"Unexpected argument {context.args[0]}. Put --obs before the files."
+                )
+            work = _import(module)
+            from mizzle.cli.runfile import read_run_file
+
+            schema = work.RunFile
+            options = {
+                "observations.files": obs and [*obs, *context.args],
+                "output.path": out,
+                schema.method_key: method,
+                schema.seed_key: seed,
+            }
+            given = {key: value for key, value in options.items() if value not in (None, [])}
+            run_file = read_run_file(run, _changes(assignments) | given, schema)
+            output = Path(run_file.output.path or f"{Path(run).stem}_{schema.output_suffix}.nc")
+            work.run(run_file, output, progress=not quiet)
+
+
+_add_command("calibrate", "calibration", "Fit a model to observations, and save the posterior.")
+_add_command("simulate", "simulation", "Run a model forward, and save its fields.")
+_add_command("emulate", "emulation", "Fit an emulator to a simulator's runs, and save it.")
+_add_command("assimilate", "assimilation", "Cycle a model through observations.")
+
+
+@app.command()
+def inspect(
+    files: Annotated[list[str], typer.Argument(metavar="FILES", help="netCDF or CSV files.")],
+    assignments: Assignments = None,
+    traceback: Traceback = False,
 ) -> None:
-    """Fit a model to observations, print the posterior and save it as netCDF."""
+    """Show what is understood of some observations: axes, units, times, and what is masked."""
+    with _explaining_errors(traceback):
+        _import("inspection").run(files, _changes(assignments))
+
+
+def _changes(assignments: list[str] | None) -> dict[str, Any]:
+    from mizzle.cli.runfile import parse_assignment
+
+    return dict(map(parse_assignment, assignments or ()))
+
+
+def _import(module: str) -> ModuleType:
+    # Sparing the libraries' objects from every collection, the last included, saves 0.4 s a run.
+    gc.disable()
     try:
-        from mizzle.cli.runfile import parse_assignment, read_run_file
+        return importlib.import_module(f"mizzle.cli.{module}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
-        # The shell expands an unquoted pattern, which leaves all but the first file as extras.
-        if context.args and not obs:
-            raise SettingsError(
-                f"Unexpected argument {context.args[0]}. Put --obs before the files."
-            )
-        changes: dict[str, Any] = dict(map(parse_assignment, assignments or ()))
-        options = {
-            "observations.files": obs and [*obs, *context.args],
-            "output.path": out,
-            "inference.method": method,
-            "inference.seed": seed,
-        }
-        changes |= {key: value for key, value in options.items() if value not in (None, [])}
-        settings = read_run_file(run, changes)
 
-        calibration = _import_calibration()
-
-        output = Path(settings.output.path or f"{Path(run).stem}_fit.nc")
-        calibration.calibrate(settings, output, progress=not quiet)
+@contextlib.contextmanager
+def _explaining_errors(traceback: bool) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         if traceback:
             raise
         print(f"Error: {_explain(error)}", file=sys.stderr)
         raise typer.Exit(1) from None
-
-
-def _import_calibration() -> ModuleType:
-    # Sparing the libraries' objects from every collection, the last included, saves 0.4 s a run.
-    gc.disable()
-    from mizzle.cli import calibration
-
-    gc.freeze()
-    gc.enable()
-    return calibration
 
 
 def _explain(error: Exception) -> str:

@@ -4,9 +4,9 @@ import glob
 import tomllib
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
-from pydantic import ConfigDict, Field, StrictInt, field_validator
+from pydantic import ConfigDict, Field
 
 from mizzle.errors import SettingsError, choices
 from mizzle.settings import Settings
@@ -17,32 +17,12 @@ class ModelTable(Settings):
 
     name: str
     options: dict[str, Any] = Field(default_factory=dict)
+    # Options that are paths, which are relative to the run file.
+    paths: dict[str, str | list[str]] = Field(default_factory=dict)
 
-
-class ObservationsTable(Settings):
-    model_config = ConfigDict(title="[observations]")
-
-    files: list[str] = Field(default_factory=list)
-    variables: list[str] | None = None
-    units: dict[str, str] = Field(default_factory=dict)
-    sites: dict[str, str] = Field(default_factory=dict)
-    values: dict[str, Any] = Field(default_factory=dict)
-
-    @field_validator("files", "variables", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
-
-
-class InferenceTable(Settings):
-    """Keys beyond these are the method's own settings, which the method checks."""
-
-    model_config = ConfigDict(title="[inference]", extra="allow")
-
-    method: str = "auto"
-    seed: StrictInt | None = None
-    device: str = "cpu"
-    dtype: str = "float64"
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {**self.options, **self.paths}
 
 
 class OutputTable(Settings):
@@ -51,17 +31,27 @@ class OutputTable(Settings):
     path: str | None = None
 
 
-class RunFile(Settings):
+class BaseRunFile(Settings):
+    """Each command adds its own tables."""
+
     model_config = ConfigDict(title="The run file")
 
-    model: ModelTable
-    observations: ObservationsTable = Field(default_factory=ObservationsTable)
-    priors: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    inference: InferenceTable = Field(default_factory=InferenceTable)
+    # The dotted keys that hold paths, or tables of them. Under `code_keys`, only 'file.py:name' is.
+    path_keys: ClassVar[tuple[str, ...]] = ("model.paths", "observations.files", "output.path")
+    code_keys: ClassVar[tuple[str, ...]] = ("model.name",)
+    # The keys that --seed and --method set.
+    seed_key: ClassVar[str] = "inference.seed"
+    method_key: ClassVar[str] = "inference.method"
+    # Without a path, the output is RUN_<suffix>.nc.
+    output_suffix: ClassVar[str] = "fit"
+
     output: OutputTable = Field(default_factory=OutputTable)
 
 
-def read_run_file(run: str, changes: dict[str, Any]) -> RunFile:
+Schema = TypeVar("Schema", bound=BaseRunFile)
+
+
+def read_run_file(run: str, changes: dict[str, Any], schema: type[Schema]) -> Schema:
     """The TOML file `run`, or the shipped one of that name, with `changes` to its dotted keys.
 
     Paths in a file are relative to that file, and paths in `changes` to the working folder.
@@ -77,7 +67,7 @@ def read_run_file(run: str, changes: dict[str, Any]) -> RunFile:
     except (OSError, ValueError) as error:
         raise SettingsError(f"Cannot read {run} as TOML in UTF-8: {error}") from None
     if path.is_file():
-        _anchor_paths(tables, path.parent)
+        _anchor_paths(tables, path.parent, schema)
     for key, value in changes.items():
         *parents, last = key.split(".")
         table = tables
@@ -86,7 +76,7 @@ def read_run_file(run: str, changes: dict[str, Any]) -> RunFile:
             if not isinstance(table, dict):
                 raise SettingsError(f"Cannot set {key}: {parent} is not a table.")
         table[last] = value
-    return RunFile(**tables)
+    return schema(**tables)
 
 
 def shipped_run_files() -> dict[str, Any]:
@@ -94,24 +84,27 @@ def shipped_run_files() -> dict[str, Any]:
     return {e.name.removesuffix(".toml"): e for e in entries if e.name.endswith(".toml")}
 
 
-def _anchor_paths(tables: dict[str, Any], folder: Path) -> None:
+def _anchor_paths(tables: dict[str, Any], folder: Path, schema: type[BaseRunFile]) -> None:
     def anchored(value: Any, key: str) -> Any:
         if isinstance(value, list):
             return [anchored(item, key) for item in value]
-        if not isinstance(value, str) or (key in ("name", "guide") and ".py:" not in value):
+        if isinstance(value, dict):
+            return {name: anchored(item, key) for name, item in value.items()}
+        if not isinstance(value, str) or (key in schema.code_keys and ".py:" not in value):
             return value
         path = Path(value).expanduser()
-        is_pattern = key == "files" and not (folder / path).exists() and glob.escape(value) != value
-        return str(Path(glob.escape(str(folder))) / path if is_pattern else folder / path)
+        is_pattern = key.endswith(".files") and glob.escape(value) != value
+        if is_pattern and not (folder / path).exists():
+            return str(Path(glob.escape(str(folder))) / path)
+        return str(folder / path)
 
-    for name, key in (
-        ("model", "name"),
-        ("observations", "files"),
-        ("inference", "guide"),
-        ("output", "path"),
-    ):
-        if isinstance(tables.get(name), dict) and key in tables[name]:
-            tables[name][key] = anchored(tables[name][key], key)
+    for key in (*schema.path_keys, *schema.code_keys):
+        *parents, last = key.split(".")
+        table: Any = tables
+        for parent in parents:
+            table = table.get(parent) if isinstance(table, dict) else None
+        if isinstance(table, dict) and last in table:
+            table[last] = anchored(table[last], key)
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:

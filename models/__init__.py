@@ -1,8 +1,5 @@
 """The physics models that ship with mizzle."""
 
-from mizzle.models.advection.calibration import cloud_advection
-from mizzle.models.advection.dynamics import CloudAdvection
-from mizzle.models.advection.synthetic import make_cloud_sequence
-from mizzle.models.one_cloud import one_cloud
+from mizzle.lazy import attach
 
-__all__ = ["CloudAdvection", "cloud_advection", "make_cloud_sequence", "one_cloud"]
+__getattr__, __dir__, __all__ = attach(__name__, __file__)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mizzle import dist
-from mizzle.dynamics.base import Dynamics, Parameter, State
+from mizzle.dynamics.base import Dynamics, Parameter, State, Variable
 from mizzle.dynamics.grid import Grid
 
 _WIND = dist.Normal(0.0, 20.0)
@@ -31,10 +31,11 @@ class CloudAdvection(Dynamics):
     """
 
     parameters = PARAMETERS
+    takes_batches = allows_gaps = True
 
     def __init__(self, grid: Grid, inflow: float = 0.0) -> None:
         self.grid, self.inflow = grid, inflow
-        self.variables = {"cloud": ("y", "x")}
+        self.variables = {"cloud": Variable("cloud or rain", "1", ("y", "x"))}
         self._spacing = (grid.spacing("y"), grid.spacing("x"))
 
     def step(self, state: State, params: Mapping[str, Tensor], time: float, dt: float) -> State:

@@ -23,7 +23,7 @@ def blob(x=30.0, y=60.0, variance=36.0):
 def test_a_blob_follows_the_closed_form_over_uneven_steps():
     times = np.array([0.0, 100.0, 450.0, 1000.0])
     params = {"u": 21.3, "v": 33.7, "diffusivity": 4000.0, "growth": -3e-4}
-    cloud = mz.simulate(DYNAMICS, {"cloud": blob()}, times, params)["cloud"]
+    cloud = mz.simulate(DYNAMICS, times, {"cloud": blob()}, params)["cloud"]
     for frame, t in zip(cloud.values, times, strict=True):
         exact = blob(30 + 0.0213 * t, 60 + 0.0337 * t, 36 + 0.008 * t) * math.exp(-3e-4 * t)
         np.testing.assert_allclose(frame, exact, atol=0.004 * exact.max())
@@ -34,19 +34,19 @@ def test_a_blob_follows_the_closed_form_over_uneven_steps():
 def test_any_wind_is_stable(columns, rows):
     noise = np.random.default_rng(0).normal(size=blob().shape)
     cloud = mz.simulate(
-        DYNAMICS, {"cloud": noise}, np.arange(6) * 1000.0, {"u": columns, "v": 2 * rows}
+        DYNAMICS, np.arange(6) * 1000.0, {"cloud": noise}, {"u": columns, "v": 2 * rows}
     )["cloud"]
     assert (np.diff((cloud**2).sum(("y", "x"))) <= 1e-9).all()
 
 
 def test_twenty_pixels_a_step_is_exact_and_edges_are_open():
     start = np.random.default_rng(0).random(blob().shape)
-    moved = mz.simulate(DYNAMICS, {"cloud": start}, [0, 1000], {"u": 20.0})["cloud"][1].values
+    moved = mz.simulate(DYNAMICS, [0, 1000], {"cloud": start}, {"u": 20.0})["cloud"][1].values
     np.testing.assert_allclose(moved[:, 20:], start[:, :-20], atol=1e-12)
     np.testing.assert_allclose(moved[:, :20], 0, atol=1e-12)
     unknown = CloudAdvection(DYNAMICS.grid, inflow=math.nan)
     assert (
-        mz.simulate(unknown, {"cloud": start}, [0, 1000], {"u": 20.0})["cloud"][1].isnull().sum()
+        mz.simulate(unknown, [0, 1000], {"cloud": start}, {"u": 20.0})["cloud"][1].isnull().sum()
         == 20 * 80
     )
 
@@ -56,8 +56,8 @@ def test_missing_pixels_travel_with_the_wind_and_spoil_nothing():
     start[30:40, 30:40] = np.nan
     moved = mz.simulate(
         CloudAdvection(DYNAMICS.grid, inflow=1.0),
-        {"cloud": start},
         [0, 1000],
+        {"cloud": start},
         {"u": 10.3, "diffusivity": 100.0},
     )["cloud"][1].values
     assert np.isnan(moved[31:39, 41:49]).all() and 90 <= np.isnan(moved).sum() <= 110
@@ -94,7 +94,7 @@ def test_a_batch_of_parameters_equals_one_at_a_time():
 def test_it_calibrates_pixel_by_pixel_in_a_users_own_model(caplog):
     dynamics = CloudAdvection(mz.Grid(y=Y[40:60], x=X[20:44]))
     start = blob()[40:60, 20:44]
-    seen = mz.simulate(dynamics, {"cloud": start}, [0, 300], {"u": 8.0, "v": -5.0})["cloud"][1]
+    seen = mz.simulate(dynamics, [0, 300], {"cloud": start}, {"u": 8.0, "v": -5.0})["cloud"][1]
 
     def model():
         cloud = dynamics.rollout({"cloud": start}, dynamics.sample_parameters("u", "v"), [0, 300])[
@@ -117,4 +117,4 @@ def test_it_calibrates_pixel_by_pixel_in_a_users_own_model(caplog):
 )
 def test_bad_runs_are_refused(times, params, message):
     with pytest.raises(mz.ModelError, match=message):
-        mz.simulate(DYNAMICS, {"cloud": blob()}, times, params)
+        mz.simulate(DYNAMICS, times, {"cloud": blob()}, params)

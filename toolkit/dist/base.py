@@ -71,6 +71,9 @@ class Distribution:
     only_observed: ClassVar[bool] = False
     # Whether `_log_prob` is already NaN for invalid parameters, which saves the checks.
     _checks_itself: ClassVar[bool] = False
+    # The `dims` and `units` of a site that gives none, for a distribution that knows its own.
+    labels: Mapping[str, Any] | None = None
+    units: str | None = None
 
     def __init__(self, **parameters: "Value | Distribution | None") -> None:
         self._given: dict[str, Any] = {k: v for k, v in parameters.items() if v is not None}
@@ -126,7 +129,9 @@ class Distribution:
         try:
             return np.broadcast_shapes(*shapes.values())
         except ValueError:
-            raise ModelError(f"The parameters of {type(self).__name__} differ in shape: {shapes}.") from None
+            raise ModelError(
+                f"The parameters of {type(self).__name__} differ in shape: {shapes}."
+            ) from None
 
     def _batch_shape_of(self, name: str) -> Shape:
         parameter = self.parameters[name]
@@ -178,6 +183,10 @@ class Distribution:
         below = self.cdf(value)
         tiny = torch.finfo(below.dtype).tiny
         return below.clamp(min=tiny).log(), (1 - below).clamp(min=tiny).log()
+
+    def misfits(self, value: Tensor, missing: Missing | None) -> Tensor | None:
+        """Numbers whose squares sum to -2 log density and a constant, if it has a form for them."""
+        return None
 
     def icdf(self, value: Value) -> Tensor:
         return self._torch.icdf(as_tensor(value))  # type: ignore[no-any-return]
@@ -259,7 +268,9 @@ class Distribution:
         }
         return changed
 
-    def _change_for(self, name: str, change: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
+    def _change_for(
+        self, name: str, change: Callable[[Any, int], Any]
+    ) -> Callable[[Any, int], Any]:
         """`change` as it applies to the parameters of the inner distribution `name`."""
         return change
 

@@ -1,82 +1,213 @@
 """What every time-stepping model is."""
 
 import abc
-import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 import torch
+import xarray as xr
 from torch import Tensor
 
-from mizzle.dist.base import Distribution
+from mizzle.dynamics.declarations import Parameter, State, Variable
 from mizzle.dynamics.grid import Grid
-from mizzle.errors import ModelError, choices
+from mizzle.dynamics.marching import NoiseSource, march_through
+from mizzle.dynamics.one_state import OneAtATime, Plans
+from mizzle.errors import DataError, ModelError, choices, listing
 from mizzle.execution.tensors import Value, as_tensor
 from mizzle.program.primitives import sample
 
-State: TypeAlias = Mapping[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Parameter:
-    """A constant of the physics."""
-
-    meaning: str
-    units: str
-    default: float
-    prior: Distribution
-    bounds: tuple[float, float] = (-math.inf, math.inf)
+__all__ = ["Dynamics", "NoiseSource", "Parameter", "State", "Variable"]
 
 
 class Dynamics(abc.ABC):
     """A labelled state on a grid, declared parameters, and a pure `step`.
 
-    `variables` maps each name in the state to its dimensions, which are axes of `grid`. Any axes
-    in front of those, in the state or in a parameter, are a batch.
+    `step` is written for one state, unless the model `takes_batches`: then any axes in front of a
+    variable's own, or of a parameter, are a batch. `rollout` and `advance` take a batch either way.
     """
 
-    grid: Grid
-    variables: Mapping[str, tuple[str, ...]]
-    parameters: Mapping[str, Parameter]
+    grid: Grid = Grid()
+    variables: Mapping[str, Variable]
+    # Fields that `diagnose` derives from the state.
+    diagnostics: Mapping[str, Variable] = {}
+    parameters: Mapping[str, Parameter] = {}
+    # The longest step. None where `step` is exact for any length.
+    dt: float | None = None
+    time_units: str = "s"
+    takes_batches: bool = False
+    # The variables that have stochastic forcing.
+    noisy: tuple[str, ...] = ()
+    # Whether NaN in the state means "not known". Otherwise it means that the run blew up.
+    allows_gaps: bool = False
 
     @abc.abstractmethod
-    def step(self, state: State, params: Mapping[str, Tensor], time: float, dt: float) -> State:
-        """The state `dt` seconds after `time`. It changes none of its arguments."""
+    def step(self, state: State, params: State, time: float, dt: float) -> State:
+        """The state `dt` after `time`, without noise. It changes none of its arguments."""
+
+    def noise_amplitude(self, state: State, params: State) -> State:
+        """g in dx = f dt + g dW, for each `noisy` variable."""
+        raise ModelError(f"{type(self).__name__} is noisy, so it needs a noise_amplitude method.")
+
+    def perturb(self, state: State, params: State, dt: float, noise: State) -> State:
+        """The state with one step's stochastic forcing, from standard normal `noise`."""
+        amplitude = self.noise_amplitude(state, params)
+        kicks = {name: amplitude[name] * noise[name] * math.sqrt(dt) for name in self.noisy}
+        return {**state, **{name: state[name] + kick for name, kick in kicks.items()}}
+
+    def diagnose(self, state: State, params: State, time: float) -> State:
+        """The fields that `diagnostics` declares."""
+        return {}
+
+    def initial_state(self, params: State, generator: torch.Generator) -> State:
+        """One plausible state to start from."""
+        return {
+            name: as_tensor(variable.initial).expand(self.shape(name))
+            for name, variable in self.variables.items()
+        }
+
+    def state_from(self, data: xr.Dataset) -> dict[str, xr.DataArray]:
+        """The state that `data` hold at one time. A model may derive it, as from winds."""
+        state = {name: data[name] for name in self.variables if name in data}
+        if not state:
+            raise DataError(
+                f"The data ({listing(data.data_vars)}) hold none of the variables of "
+                f"{type(self).__name__} ({listing(self.variables)})."
+            )
+        return state
+
+    def stability_limit(self, state: State, params: State) -> tuple[float, str] | None:
+        """The longest step that is stable from this one state, and what sets it."""
+        return None
+
+    def pack(self, state: State, params: State, dt: float) -> State:
+        """What `march` keeps between equal steps, such as spectra and past tendencies."""
+        return state
+
+    def march(self, packed: State, params: State, time: float, dt: float) -> State:
+        """`step`, for a packed state."""
+        return self.step(packed, params, time, dt)
+
+    def unpack(self, packed: State, params: State) -> State:
+        return packed
+
+    def states(
+        self,
+        state: Mapping[str, Value],
+        params: Mapping[str, Value],
+        times: Sequence[float],
+        noise: NoiseSource = None,
+    ) -> Iterator[State]:
+        """The state at each of `times`, the first of which is its own.
+
+        Each interval is split into equal steps of at most `dt`. Parameters that are not given take
+        their defaults. `noise` drives a noisy model: a generator; a seed, which gives every draw of
+        a probabilistic program the same numbers; or standard normals with a row for each step.
+        """
+        return march_through(self, self._tensors(state), self.complete(params), times, noise)
 
     def rollout(
-        self, state: Mapping[str, Value], params: Mapping[str, Value], times: Sequence[float]
+        self,
+        state: Mapping[str, Value],
+        params: Mapping[str, Value],
+        times: Sequence[float],
+        noise: NoiseSource = None,
+        names: Iterable[str] | None = None,
     ) -> State:
-        """The state at each of `times`, the first of which is its own, along a new first axis.
+        """All of `states` along a new first axis; or the variables and diagnostics `names`."""
+        names, params = list(self.variables if names is None else names), self.complete(params)
+        states = zip(self.states(state, params, times, noise), times, strict=True)
+        fields = [self.observe(state, params, float(time), names) for state, time in states]
+        return {name: _stack([field[name] for field in fields]) for name in names}
 
-        Parameters that are not given take their defaults.
-        """
-        self._check_names(params)
-        values = {
-            name: as_tensor(params.get(name, parameter.default))
-            for name, parameter in self.parameters.items()
-        }
-        states: list[State] = [{name: as_tensor(value) for name, value in state.items()}]
-        for start, end in itertools.pairwise(map(float, times)):
-            if not end > start:
-                raise ModelError(f"Times must increase, but {end:g} follows {start:g}.")
-            states.append(self.step(states[-1], values, start, end - start))
-        return {
-            name: torch.stack(torch.broadcast_tensors(*(state[name] for state in states)))
-            for name in self.variables
-        }
+    def advance(
+        self,
+        state: Mapping[str, Value],
+        params: Mapping[str, Value],
+        start: float,
+        end: float,
+        noise: NoiseSource = None,
+    ) -> State:
+        """The state at `end`."""
+        times = (start,) if start == end else (start, end)
+        return deque(self.states(state, params, times, noise), maxlen=1)[0]
+
+    def observe(
+        self, state: State, params: State, time: float, names: Iterable[str] | None = None
+    ) -> State:
+        """The variables and diagnostics `names`, or all, for any batch of states."""
+        names = list(self.fields if names is None else names)
+        if any(name not in self.variables for name in names):
+            self.check_names(names, self.fields, "variable")
+            state = {**self.batched.diagnose(state, params, time), **state}
+        return {name: state[name] for name in names}
+
+    def complete(self, params: Mapping[str, Value]) -> dict[str, Tensor]:
+        """Every parameter as a tensor: from `params`, or else its default."""
+        self.check_names(params, self.parameters, "parameter")
+        return {name: as_tensor(params.get(name, p.default)) for name, p in self.parameters.items()}
 
     def sample_parameters(self, *names: str) -> dict[str, Tensor]:
         """Inside a model: a site for each named parameter, or for all, with its declared prior."""
-        self._check_names(names)
+        self.check_names(names, self.parameters, "parameter")
         chosen = {name: self.parameters[name] for name in names or self.parameters}
         return {name: sample(name, p.prior, units=p.units) for name, p in chosen.items()}
 
-    def _check_names(self, names: Mapping[str, object] | Sequence[str]) -> None:
+    @property
+    def fields(self) -> dict[str, Variable]:
+        """The variables and the diagnostics."""
+        return {**self.variables, **self.diagnostics}
+
+    @property
+    def batched(self) -> "Dynamics | OneAtATime":
+        """`step`, `perturb` and `diagnose` in a form that takes a batch."""
+        return self if self.takes_batches else OneAtATime(self, self._executors)
+
+    @cached_property
+    def _executors(self) -> Plans:
+        return {}
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """The shape of one variable or diagnostic, without a batch."""
+        return self.grid.shape((self.variables.get(name) or self.diagnostics[name]).dims)
+
+    def batch_shape(self, state: State, params: State) -> tuple[int, ...]:
+        """The axes that `state` and `params` have in front of their own, broadcast together."""
+        shapes = {
+            name: tuple(state[name].shape[: state[name].ndim - len(variable.dims)])
+            for name, variable in self.variables.items()
+        } | {name: tuple(value.shape) for name, value in params.items()}
+        distinct = set(shapes.values()) - {()}
+        if len(distinct) < 2:
+            return distinct.pop() if distinct else ()
+        try:
+            return tuple(torch.broadcast_tensors(*map(torch.empty, distinct))[0].shape)
+        except RuntimeError:
+            raise ModelError(f"The state and parameters differ in their batch: {shapes}.") from None
+
+    def check_names(self, names: Iterable[str], known: Mapping[str, object], kind: str) -> None:
         for name in names:
-            if name not in self.parameters:
+            if name not in known:
                 raise ModelError(
-                    f"{type(self).__name__} has no parameter {name!r}. "
-                    + choices(name, self.parameters)
+                    f"{type(self).__name__} has no {kind} {name!r}. {choices(name, known)}"
                 )
+
+    def _tensors(self, state: Mapping[str, Value]) -> State:
+        if lacking := [name for name in self.variables if name not in state]:
+            raise ModelError(f"The state lacks {listing(lacking)}. It has {listing(state)}.")
+        tensors = {name: as_tensor(state[name]) for name in self.variables}
+        for name, tensor in tensors.items():
+            shape = self.shape(name)
+            if shape and tensor.shape[-len(shape) :] != shape:
+                raise ModelError(
+                    f"The state's {name!r} has shape {tuple(tensor.shape)}, which does not end in "
+                    f"the grid's {shape}."
+                )
+        return tensors
+
+
+def _stack(tensors: list[Tensor]) -> Tensor:
+    """The first state may lack the batch that the parameters give the rest."""
+    shape = tensors[-1].shape
+    return torch.stack([t if t.shape == shape else t.expand(shape) for t in tensors])

@@ -9,8 +9,8 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from mizzle.execution.guard import Guard, LeftTorch, users_line
-from mizzle.execution.tensors import Placement
+from mizzle.execution.guard import MEASURING, Guard, LeftTorch, users_line
+from mizzle.execution.tensors import Placement, setting
 
 Rows: TypeAlias = Mapping[str, Tensor]
 OneDraw: TypeAlias = Callable[[Rows], Rows]
@@ -62,7 +62,7 @@ class Executor:
         for mode in modes:
             guard = _guard(mode, placement)
             try:
-                with torch.no_grad():
+                with torch.no_grad(), setting(MEASURING, guard):
                     _vectorised(function, example, zero, guard)
             except Exception as error:
                 if not is_blow_up(error):
@@ -79,7 +79,7 @@ class Executor:
             # The backward pass needs about as much again as the forward pass keeps.
             block, gradient_block = (
                 int(max(1, min(fits_cache, memory // max(size, 1))))
-                for size in (live, 2 * guard.total_bytes)
+                for size in (live, 2 * guard.graph_bytes)
             )
             cheap = guard.operations < _CHEAP_OPERATIONS and guard.total_bytes < _CHEAP_BYTES
             idle = mode == "guarded" and not guard.changed_something

@@ -5,9 +5,11 @@ and stops a draw from leaving torch where that would lose its gradient. It costs
 microseconds a call, so the executor drops it for models in which it had nothing to change.
 """
 
+import contextlib
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +69,8 @@ class Guard(TorchFunctionMode):
         self.zero: Tensor | None = None
         self.changed_something = self.branched = False
         self.operations = self.total_bytes = self.largest_bytes = 0
+        # The bytes of each stretch that a gradient recomputes and does not keep.
+        self.transient_bytes = [0]
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -166,6 +170,13 @@ class Guard(TorchFunctionMode):
             return type(value)(map(self._place, value))
         return value
 
+    @property
+    def graph_bytes(self) -> int:
+        """The most that a gradient holds at once. Each stretch's result is one array of many."""
+        stretches = self.transient_bytes
+        ends = len(stretches) * self.largest_bytes if len(stretches) > 1 else 0
+        return self.total_bytes - sum(stretches) + max(stretches) + ends
+
     def _note(self, output: Tensor) -> None:
         if is_batched(output):
             self.operations += 1
@@ -173,6 +184,19 @@ class Guard(TorchFunctionMode):
             self.largest_bytes = max(self.largest_bytes, output.nbytes)
         if self.lenient and type(output) is Tensor:
             output.__class__ = NumpyFriendly
+
+
+MEASURING: ContextVar[Guard | None] = ContextVar("measuring", default=None)
+
+
+@contextlib.contextmanager
+def transient() -> Iterator[None]:
+    """Tell a guard that is sizing blocks that a gradient keeps nothing of what is made here."""
+    guard = MEASURING.get()
+    before = guard.total_bytes if guard else 0
+    yield
+    if guard:
+        guard.transient_bytes.append(guard.total_bytes - before)
 
 
 def _check_exit(func: Any, tensor: Tensor) -> None:

@@ -1,8 +1,10 @@
 """The dtype and device of the current run, and conversion of users' values to them."""
 
+import contextlib
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 from mizzle.errors import DataError, SettingsError
 
 Value: TypeAlias = Tensor | xr.DataArray | ArrayLike
+T = TypeVar("T")
 DTYPES = {"float64": torch.float64, "float32": torch.float32}
 
 
@@ -39,8 +42,21 @@ class Placement:
         """Keyword arguments for torch's factory functions."""
         return {"dtype": self.dtype, "device": self.device}
 
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which `as_tensor` and models put their numbers here."""
+        return setting(PLACEMENT, self)
+
 
 PLACEMENT: ContextVar[Placement] = ContextVar("placement", default=Placement())  # noqa: B039
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def as_tensor(value: Value, placement: Placement | None = None) -> Tensor:

@@ -65,6 +65,8 @@ class Residuals:
         """The site's misfits, zero where it is missing, and the log of its errors' size."""
         distribution, value = site.distribution, site.value
         missing = self.density.program.context.observed[site.name].missing
+        if distribution and (own := distribution.misfits(value, missing)) is not None:
+            return own, own.new_zeros(())
         mask = torch.zeros_like(value, dtype=torch.bool) if missing is None else missing.mask
         if isinstance(distribution, dist.MultivariateNormal):
             filled = distribution if missing is None else distribution.around_gaps(mask)

@@ -1,10 +1,10 @@
 """One execution of a model: where its values come from, and what it records."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from mizzle.dist import transforms
 from mizzle.dist.base import Shape
 from mizzle.dist.missing import Missing
 from mizzle.errors import ModelError
-from mizzle.execution.tensors import PLACEMENT, Placement, Value, as_tensor
+from mizzle.execution.tensors import Placement, Value, as_tensor, setting
 from mizzle.program.labels import Axes, Dims, Subset, check_name
 from mizzle.program.site import (
     Observed,
@@ -28,7 +28,6 @@ from mizzle.program.site import (
 
 Model: TypeAlias = Callable[[], Any]
 Handler: TypeAlias = Callable[[Statement], None]
-T = TypeVar("T")
 # For `Run.stop_after`. No site can have this name.
 ANY_SITE = "/"
 
@@ -79,7 +78,7 @@ class Run:
     def execute(self, model: Model) -> Any:
         with (
             setting(CURRENT_RUN, self),
-            setting(PLACEMENT, self.context.placement),
+            self.context.placement.active(),
             contextlib.suppress(_Enough),
         ):
             return model()
@@ -89,6 +88,9 @@ class Run:
         for handler in reversed(self.handlers):
             handler(statement)
         statement.distribution = statement.distribution.for_this_run()
+        if statement.dims is None:
+            statement.dims = statement.distribution.labels
+        statement.units = statement.units or statement.distribution.units
         dims = dims_of(statement, axes)
         observed = None
         if statement.obs is not None:
@@ -208,12 +210,3 @@ def changing_structure(name: str) -> ModelError:
         f"Site {name!r} is in a branch of the model that prior draws too seldom reach. Sample it "
         "before the branch, and use its value only where it matters."
     )
-
-
-@contextlib.contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)

@@ -43,10 +43,11 @@ def trace(
     return sites
 
 
-def unwrap_builder(function: Model) -> Model:
-    """The model that `function` returns, if it builds one; or `function`, if it is a model."""
-    built = Run(stop_after=ANY_SITE).execute(function)
-    return built if callable(built) else function
+def unwrap_builder(function: Model) -> Any:
+    """What `function` returns, if it builds something; or `function`, if it is a model."""
+    run = Run(stop_after=ANY_SITE)
+    built = run.execute(function)
+    return function if run.sites or built is None else built
 
 
 def run_once(model: Model, run: Run) -> dict[str, Site]:

@@ -1,0 +1,61 @@
+"""What a model says of its parameters and variables."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from torch import Tensor
+
+from mizzle.dist.base import Distribution
+from mizzle.errors import ModelError
+from mizzle.execution.tensors import Value
+
+State: TypeAlias = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A constant of the physics."""
+
+    meaning: str
+    units: str
+    default: float
+    prior: Distribution
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.prior, Distribution):
+            raise ModelError(f"The prior of {self.meaning!r} must come from mizzle.dist.")
+        self.check(f"The default of {self.meaning!r}", self.default)
+
+    def check(self, name: str, value: float) -> None:
+        low, high = self.bounds
+        if not (low <= value <= high and math.isfinite(value)):
+            units = "" if self.units == "1" else f" {self.units}"
+            works = f" Its default, {self.default:g}, works." if low <= self.default <= high else ""
+            raise ModelError(
+                f"{name} = {value:g}{units} is outside its bounds, {low:g} to {high:g}.{works}"
+            )
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A field of the state, or one that is derived from it. `dims` are axes of the grid."""
+
+    meaning: str
+    units: str
+    dims: tuple[str, ...] = ()
+    initial: Value = 0.0
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    standard_name: str | None = None
+
+    def __post_init__(self) -> None:
+        dims = (self.dims,) if isinstance(self.dims, str) else tuple(self.dims)
+        object.__setattr__(self, "dims", dims)
+
+    @property
+    def attrs(self) -> dict[str, str]:
+        """Its CF attributes."""
+        named = {"standard_name": self.standard_name} if self.standard_name else {}
+        return {"long_name": self.meaning, "units": self.units, **named}
