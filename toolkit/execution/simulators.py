@@ -63,6 +63,6 @@ def label_runs(outputs: xr.Dataset, table: xr.Dataset, failures: list[str]) -> x
 
     An output that only echoes a parameter's name gives way to the parameter.
     """
-    parameters = {name: column.variable for name, column in table.variables.items()}
+    parameters = dict(table.variables)
     labelled = outputs.drop_vars(parameters, errors="ignore").assign_coords(parameters)
     return labelled.assign_coords({FAILURE: (RUN, np.array(failures, dtype=str))})

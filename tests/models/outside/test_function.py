@@ -1,0 +1,179 @@
+import functools
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import mizzle as mz
+from mizzle import dist
+from mizzle.errors import GradientError
+from mizzle.models.outside.calibration import simulator_model
+from mizzle.models.outside.function import FunctionSimulator
+from mizzle.models.outside.versions import function_digest
+
+X = np.linspace(0, 1, 8)
+SEEN = 1.0 + 2.0 * X + 0.1 * np.random.default_rng(0).normal(size=8)
+PRIORS = {"a": dist.Normal(0.0, 2.0), "b": dist.Normal(0.0, 2.0)}
+
+
+def line(a, b):
+    if b < -2:
+        raise RuntimeError("too steep")
+    return a + b * X
+
+
+def exact_posterior():
+    design = np.stack([np.ones(8), X], 1)
+    covariance = np.linalg.inv(design.T @ design / 0.01 + np.eye(2) / 4)
+    return covariance @ design.T @ SEEN / 0.01, np.sqrt(np.diag(covariance))
+
+
+def fit(model, method, **options):
+    return mz.infer(model, method, seed=0, progress=False, **options)
+
+
+def test_a_design_gives_outputs_along_runs_and_repeats_nothing():
+    calls = []
+    simulator = FunctionSimulator(lambda a, b: calls.append(a) or line(a, b))
+    design = pd.DataFrame({"a": [1.0, 2, 1, 3], "b": [0.0, -5, 0, 1]}, index=[10, 11, 12, 13])
+    runs = simulator.run(design)
+    np.testing.assert_array_equal(runs["output"].sel(run=13), 3 + X)
+    assert runs["output"].sel(run=11).isnull().all() and list(runs["b"]) == list(design["b"])
+    assert [bool(reason) for reason in runs["failure"].values] == [False, True, False, False]
+    assert "too steep" in simulator.failures[0].reason
+    xr.testing.assert_identical(simulator.run(design[["b", "a"]]), runs)
+    assert calls == [1, 2, 3]
+
+
+@pytest.mark.parametrize("method", ["auto", "smc", "mh", "eks", "eki"])
+def test_gradient_free_methods_find_the_exact_posterior(method):
+    simulator = FunctionSimulator(line)
+    result = fit(simulator_model(simulator, {"y": SEEN}, PRIORS, 0.1), method)
+    mean, deviation = exact_posterior()
+    draws = result.posterior.to_dataset()[["a", "b"]].to_array().values.reshape(2, -1)
+    np.testing.assert_allclose((draws.mean(1) - mean) / deviation, 0, atol=0.15)
+    if method != "eki":
+        np.testing.assert_allclose(draws.std(1), deviation, rtol=0.12)
+    assert result.attrs["failed_evaluations"] > 0 and simulator.failures
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_it_is_called_inside_a_users_model_a_batch_at_a_time(device, dtype, caplog):
+    simulator = FunctionSimulator(lambda pair: {"y": line(*pair), "mean": pair.mean()})
+
+    def model():
+        outputs = simulator(pair=mz.sample("pair", dist.Normal(0.0, 2.0), dims={"term": 2}))
+        mz.deterministic("mean", outputs["mean"])
+        mz.sample("y", dist.Normal(outputs["y"], 0.1), obs=SEEN)
+
+    result = fit(model, "smc", particles=512, runs=16, ess=400, device=device, dtype=dtype)
+    pair = result.posterior["pair"]
+    np.testing.assert_allclose(pair.mean(("chain", "draw")), exact_posterior()[0], atol=0.02)
+    np.testing.assert_allclose(result.posterior["mean"], pair.mean("term"), rtol=1e-5)
+    assert "one draw at a time" not in caplog.text
+    assert mz.predict(model, result, seed=0).posterior_predictive["y"].notnull().all()
+
+
+@pytest.mark.parametrize("method", ["nuts", "svi", "map"])
+def test_gradient_methods_are_refused(method):
+    with pytest.raises(GradientError, match=r"outside simulator.*'smc'"):
+        fit(simulator_model(FunctionSimulator(line), {"y": SEEN}, PRIORS, 0.1), method)
+
+
+def test_crashes_and_hangs_are_recorded_with_logs_and_kept_across_restarts(tmp_path):
+    def fragile(a):
+        print("starting", a)
+        if a == 1:
+            os._exit(3)
+        if a == 2:
+            time.sleep(60)
+        return xr.DataArray(1 / int(a - 3) * X, {"x": X}, name="y", attrs={"units": "K"})
+
+    design = {"a": np.arange(6.0)}
+    first = FunctionSimulator(fragile, folder=tmp_path, time_limit=1.5, workers=2)
+    runs = first.run(design)
+    reasons = ["", "exited with status 3", "passed the time limit", "raised ZeroDivision", "", ""]
+    for found, expected in zip(runs["failure"].values, reasons, strict=True):
+        assert found.startswith(expected) and bool(found) == bool(expected)
+    assert (first.failures[1].folder / "stdout.log").read_text() == "starting 2.0\n"
+    assert (
+        "Traceback" in first.failures[2].with_log() or "int(a - 3)" in first.failures[2].with_log()
+    )
+    second = FunctionSimulator(fragile, folder=tmp_path, time_limit=1.5)
+    xr.testing.assert_identical(second.run(design), runs)
+    assert (first.runs_made, second.runs_made, runs["y"].attrs["units"]) == (6, 0, "K")
+
+
+def test_a_changed_value_that_the_function_refers_to_is_noticed():
+    settings = {"gain": 1.0}
+
+    def inner(a):
+        return settings["gain"] * a
+
+    simulator = FunctionSimulator(lambda a: inner(a))
+    assert float(simulator(a=2.0)) == 2
+    settings["gain"] = 3.0
+    assert float(simulator(a=2.0)) == 6
+    one, two = (function_digest(functools.partial(line, b=np.ones(2) * b)) for b in (1, 2))
+    assert one != two
+
+
+def test_a_new_process_reuses_runs_until_a_module_changes(tmp_path):
+    (tmp_path / "main.py").write_text(
+        "import numpy as np, physics, sys\n"
+        "def run(a): return physics.Box(np.arange(3.0)).flux(a) + ('x' in {'x', 'y', 'z'})\n"
+        "exec(open(sys.argv[1]).read(), versions := {'__name__': 'versions'})\n"
+        "print(versions['function_digest'](run))\n"
+    )
+    physics = (
+        "import dataclasses\n@dataclasses.dataclass\nclass Box:\n    depth: object\n"
+        "    def flux(self, a): return {} * a * self.depth\n"
+    )
+    source = sys.modules[function_digest.__module__].__file__
+    digests = []
+    for gain in (1, 1, 2):
+        (tmp_path / "physics.py").write_text(physics.format(gain))
+        command = [sys.executable, "-B", tmp_path / "main.py", source]
+        digests.append(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert digests[0] == digests[1] != digests[2]
+
+
+def test_outputs_are_matched_to_observations_by_label_and_units():
+    def warming(a):
+        hours = xr.DataArray(np.arange(0.0, 97, 12), dims="time", attrs={"units": "hours"})
+        return xr.Dataset(
+            {"tas": ("time", 273.15 + a * hours.values / 24, {"units": "K"})}, {"time": hours}
+        )
+
+    days = xr.DataArray([4.0, 1.0, 2.0], dims="time", attrs={"units": "days"})
+    seen = xr.Dataset({"tas": ("time", [2.0, 0.5, np.nan], {"units": "degC"})}, {"time": days})
+    model = simulator_model(FunctionSimulator(warming), seen, {"a": dist.Normal(0.0, 5.0)}, 0.01)
+    assert float(fit(model, "eki").posterior["a"].mean()) == pytest.approx(0.5, abs=1e-3)
+    late = seen.assign_coords(time=days.copy(data=[4.0, 1.0, 9.0]))
+    with pytest.raises(mz.DataError, match="no value at time = 9"):
+        fit(simulator_model(FunctionSimulator(warming), late, {"a": PRIORS["a"]}, 0.01), "eki")
+
+
+def test_a_run_that_stops_early_fails_even_if_it_is_the_first():
+    runs = FunctionSimulator(lambda n: np.ones(n)).run({"n": [2, 5, 5]})
+    assert runs["output"].shape == (3, 5) and "shape (2,)" in runs["failure"].values[0]
+
+
+@pytest.mark.parametrize(
+    ("design", "error", "message"),
+    [
+        ({"a": [1.0], "c": [1.0]}, mz.SettingsError, "does not fit its parameters"),
+        ({"a": [1.0], "b": [-3.0]}, mz.ModelError, "All 1 runs failed.*too steep"),
+        ({"a": [1.0], "b": [np.nan]}, mz.DataError, "finite"),
+        ({"a": [1.0], "b": ["1; echo"]}, mz.DataError, "must hold numbers"),
+        ({"a": [1.0], "b": [1.0, 2.0]}, mz.DataError, "one value a run"),
+    ],
+)
+def test_bad_designs_are_refused(design, error, message):
+    with pytest.raises(error, match=message):
+        FunctionSimulator(line).run(design)
