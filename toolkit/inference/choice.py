@@ -21,6 +21,7 @@ from mizzle.inference.svi import SVI
 from mizzle.program.density import Density
 
 _LARGEST_FOR_SMC = 12
+_LARGEST_COSTLY_FOR_SMC = 32
 _MOST_STATES = 2**16
 # SMC's moves at the posterior before HMC takes over.
 _PATIENCE = 100
@@ -74,6 +75,11 @@ class Auto(Method):
                 return Enumerate(draws=max(20_000, self.ess)), reason, None
             mh, reason = MH(ess=self.ess), "the model has discrete sites that cannot be summed out"
             return (smc, reason, mh) if size <= _LARGEST_FOR_SMC else (mh, reason, None)
+        if density.program.context.costly:
+            reason = "the model calls an outside simulator"
+            if size > _LARGEST_COSTLY_FOR_SMC:
+                return EKS(), f"{reason} and has {size:,} unknowns", None
+            return SMC(ess=self.ess, particles=max(512, 64 * size), runs=16), reason, None
         hmc = HMC(ess=self.ess)
         if size > MAX_SIZE // 8:
             return hmc, count, None

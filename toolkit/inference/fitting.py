@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import xarray as xr
 
-from mizzle.errors import ConvergenceWarning, ModelError, listing
+from mizzle.errors import ConvergenceWarning, GradientError, ModelError, listing
 from mizzle.execution.batching import DEFAULT_MEMORY
 from mizzle.execution.progress import Progress
 from mizzle.execution.random import Key
@@ -47,6 +47,11 @@ def infer(
     key, placement, shown = Key.from_seed(seed), Placement.parse(dtype, device), Progress(progress)
     program = Program.inspect(model, Context(placement), key, memory)
     check_names(program)
+    if chosen.needs_gradient and program.context.costly:
+        raise GradientError(
+            f"{chosen.name} follows gradients, and an outside simulator has none. Use method="
+            "'auto', 'smc', 'mh', 'eki' or 'eks', or calibrate an emulator of it."
+        )
     density = Density(program, key)
     program.warn_if_slow(density.executor)
     if chosen.needs_gradient and density.rounded:

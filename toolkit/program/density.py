@@ -75,7 +75,8 @@ class Density:
         if self.summation is not None:
             # With its discrete values fixed, a model that branches on them can be batched.
             self.executor = self._plan()
-        self.batched = self.executor.mode != "single"
+        # Whether many draws cost little more than one.
+        self.batched = self.executor.mode != "single" and not program.context.costly
         if program.context.gaps_in_data:
             self._fill_gaps_if_unseen(self.standardise(free[:16]))
 

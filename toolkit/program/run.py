@@ -41,6 +41,8 @@ class Context:
     observed: dict[str, Observed] = field(default_factory=dict)
     # Whether an array that came through `mz.data` holds NaN.
     gaps_in_data: bool = False
+    # Whether the model calls an outside simulator, whose runs are then all that costs time.
+    costly: bool = False
 
 
 class _Enough(BaseException):

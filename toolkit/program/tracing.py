@@ -22,6 +22,7 @@ MAX_RESULT_BYTES = 8 * 2**30
 _TRIES = 50
 # Prior draws that are traced to find the sites in all branches of a model.
 BRANCH_TRACES = 200
+_COSTLY_BRANCH_TRACES = 8
 
 logger = logging.getLogger(__name__)
 
@@ -106,8 +107,11 @@ class Program:
             if site.kind in ("latent", "param")
         }
         executor = Executor.plan(replay, example, context.placement, memory)
-        always = set(sites)
-        for _ in range(BRANCH_TRACES if executor.mode == "single" else 0):
+        if context.costly:
+            # The simulator runs the draws of a block side by side.
+            executor = replace(executor, cheap=False, block=max(executor.block, 256))
+        always, traces = set(sites), _COSTLY_BRANCH_TRACES if context.costly else BRANCH_TRACES
+        for _ in range(traces if executor.mode == "single" else 0):
             seen = whole_run(model, context, generator)
             sites, always = (
                 {**sites, **{n: s for n, s in seen.items() if n not in sites}},
