@@ -100,7 +100,7 @@ class ClosedLorenz96(Lorenz96):
 
     dt = 0.02
     # A least-squares cubic through the two-scale model's drag, at its defaults.
-    _CUBIC = (0.34, 1.3, -0.0136, -0.00235)
+    _CUBIC = (0.72, 1.11, -0.0005, -0.0028)
 
     def __init__(
         self,
@@ -114,13 +114,12 @@ class ClosedLorenz96(Lorenz96):
         self.degree = _count("degree", degree, 0)
         self.parameters = {"forcing": _forcing(20.0)}
         for power in range(degree + 1):
-            default = self._CUBIC[power] if power < len(self._CUBIC) and degree >= 3 else 0.0
+            # Other degrees start from a drag equal to x.
+            default = self._CUBIC[power] if degree == 3 else float(power == 1)
             # Each term may give a drag of a few units where x is 10.
             prior = dist.Normal(float(power == 1), 4 / 10**power)
             meaning = f"coefficient of x to the power {power} in the drag"
-            self.parameters[f"closure_{power}"] = Parameter(
-                meaning, "1", default or float(power == 1), prior
-            )
+            self.parameters[f"closure_{power}"] = Parameter(meaning, "1", default, prior)
 
     def tendency(self, state: State, params: State, time: float) -> State:
         x, drag = state["x"], params[f"closure_{self.degree}"].unsqueeze(-1)

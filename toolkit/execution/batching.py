@@ -98,6 +98,9 @@ class Executor:
         """
         if self.mode != "single":
             zero = torch.zeros(count, **self.placement.options)
+            if self.mode == "buffered":
+                # Inside another vmap, new tensors need room for that batch too.
+                zero = sum((v.new_zeros(count, dtype=zero.dtype) for v in inputs.values()), zero)
             guard = None if self.mode == "plain" else _guard(self.mode, self.placement)
             try:
                 return _vectorised(function, inputs, zero, guard)
