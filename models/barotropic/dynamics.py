@@ -1,8 +1,7 @@
 """The equations of the barotropic model."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -12,13 +11,13 @@ from torch import Tensor
 from mizzle import dist
 from mizzle.dynamics.base import Parameter, State, Variable
 from mizzle.dynamics.grid import Grid
+from mizzle.dynamics.inputs import checked_fields
 from mizzle.dynamics.spectral_steppers import SpectralDynamics, longest_step
-from mizzle.errors import DataError, SettingsError, listing
+from mizzle.errors import DataError, SettingsError
 from mizzle.execution.tensors import Placement, as_tensor
 from mizzle.models.barotropic.fitting import fit_vorticity
 from mizzle.models.barotropic.sphere import Sphere, times_i
-from mizzle.models.barotropic.winds import Winds, read_winds
-from mizzle.program.labels import Axes
+from mizzle.models.barotropic.winds import find_winds
 
 RADIUS = 6.371e6
 MOST_WAVES = 255
@@ -66,29 +65,17 @@ class BarotropicVorticity(SpectralDynamics):
         dq/dt + (u, v) . grad(vorticity + f) = -drag * (q - q of the jets) - hyperdiffusion
         q = vorticity - stretching * psi / radius**2
 
-    The model starts from `winds`, if given: see `state_from_winds` for the options that
-    describe them. `dt` defaults to a step that bears winds of 100 m s-1.
+    `dt` defaults to a step that bears winds of 100 m s-1.
     """
 
     parameters = PARAMETERS
     diagnostics = _DIAGNOSTICS
 
-    def __init__(
-        self,
-        truncation: int = 42,
-        *,
-        dt: float | None = None,
-        winds: Winds | None = None,
-        variables: Sequence[str] | None = None,
-        select: Mapping[str, Any] | None = None,
-        units: Mapping[str, str] | None = None,
-    ) -> None:
+    def __init__(self, truncation: int = 42, *, dt: float | None = None) -> None:
         if not (isinstance(truncation, int | np.integer) and 5 <= truncation <= MOST_WAVES):
             raise SettingsError(
                 f"truncation must be a whole number from 5 to {MOST_WAVES}, not {truncation!r}."
             )
-        if winds is None and (variables or select or units):
-            raise SettingsError("`variables`, `select` and `units` need `winds` to describe.")
         self._sphere = Sphere.unaliased(int(truncation))
         self.dt = 43200 / (int(truncation) + 6) if dt is None else dt
         axes = {
@@ -103,34 +90,26 @@ class BarotropicVorticity(SpectralDynamics):
             periodic="lon",
         )
         self.variables = {"vorticity": _VORTICITY}
-        self._start = None
-        if winds is not None:
-            u, v = read_winds(winds, variables, select or {}, units or {})
-            if many := [dim for dim in u.dims[:-2] if u.sizes[dim] > 1]:
-                raise DataError(
-                    f"The winds vary along {listing(many)}. Choose one start with `select`, as in "
-                    f"{{{many[0]!r}: {u.get_index(many[0])[0]}}}."
-                )
-            self._start = self._fitted(u, v).squeeze().to_numpy()
 
-    def state_from_winds(
-        self,
-        winds: Winds,
-        *,
-        variables: Sequence[str] | None = None,
-        select: Mapping[str, Any] | None = None,
-        units: Mapping[str, str] | None = None,
-        background: xr.Dataset | None = None,
-    ) -> xr.Dataset:
-        """The state whose winds are nearest to those of a Dataset, or of netCDF files.
+    def state_from(
+        self, data: xr.Dataset, background: Mapping[str, xr.DataArray] | xr.Dataset | None = None
+    ) -> dict[str, xr.DataArray]:
+        """The vorticity in `data` if it is on this grid, or else the flow nearest to its winds.
 
-        `variables` names the eastward and northward wind, where their names do not say. `select`
-        picks by label, as in {"level": 500}, and any other axes are kept. `units` states or
-        corrects the winds' units. Away from the data, the flow blends into the state `background`,
-        or else into the default jets.
+        They may be on any grid of latitudes and longitudes, and their other axes are kept. Where
+        they are missing, the flow blends into the state `background`, or else the default jets.
         """
-        u, v = read_winds(winds, variables, select or {}, units or {})
-        return self._fitted(u, v, background).to_dataset(name="vorticity")
+        if "vorticity" in data and all(
+            dim in data.dims
+            and data.sizes[dim] == len(axis)
+            and np.allclose(data[dim], axis, atol=1e-3)
+            for dim, axis in self.grid.coords.items()
+        ):
+            return super().state_from(data)
+        u, v = find_winds(data)
+        fields = fit_vorticity(self._sphere, u / RADIUS, v / RADIUS, self._first_guess(background))
+        coords = {**u.isel(lat=0, lon=0, drop=True).coords, **self.grid.coords}
+        return {"vorticity": xr.DataArray(fields, coords, u.dims, "vorticity", _VORTICITY.attrs)}
 
     def analyse(self, state: State) -> State:
         return {"vorticity": self._sphere.analyse(state["vorticity"])}
@@ -161,16 +140,14 @@ class BarotropicVorticity(SpectralDynamics):
         linear = torch.addcmul(coefficients["forcing"], coefficients["rossby"], times_i(vorticity))
         return {"vorticity": torch.addcmul(linear, coefficients["share"], advection)}
 
-    def diagnose(self, state: State, params: State) -> State:
+    def diagnose(self, state: State, params: State, time: float) -> State:
         psi = self._invert(self._sphere.analyse(state["vorticity"]))
         u, v = self._sphere.winds(psi * RADIUS)
         return {"u": u, "v": v, "streamfunction": self._sphere.synthesise(psi * RADIUS**2)}
 
     def initial_state(self, params: State, generator: torch.Generator) -> State:
-        """That of `winds`; or else the jets, with random eddies of 10 m s-1 and about 5000 km."""
-        if self._start is not None:
-            return {"vorticity": as_tensor(self._start)}
-        speed = params["jet_speed"][..., None, None, None]
+        """The jets, with random eddies of 10 m s-1 that are about 5000 km long."""
+        speed = params["jet_speed"]
         tables = self._sphere.harmonics(speed)
         noise = torch.randn(
             self.shape("vorticity"), generator=generator, dtype=speed.dtype, device=generator.device
@@ -185,7 +162,7 @@ class BarotropicVorticity(SpectralDynamics):
         )
 
     def stability_limit(self, state: State, params: State) -> tuple[float, str] | None:
-        winds = self.diagnose(state, params)
+        winds = self.diagnose(state, params, 0.0)
         speed = float(torch.hypot(winds["u"], winds["v"]).max())
         if params["drag"] > 0:
             speed = max(speed, abs(float(params["jet_speed"])))
@@ -196,22 +173,14 @@ class BarotropicVorticity(SpectralDynamics):
         }
         return longest_step(frequencies, {})
 
-    def _fitted(
-        self, u: xr.DataArray, v: xr.DataArray, background: xr.Dataset | None = None
-    ) -> xr.DataArray:
+    def _first_guess(self, background: Mapping[str, xr.DataArray] | xr.Dataset | None) -> Tensor:
         if background is None:
             speed = as_tensor(PARAMETERS["jet_speed"].default / RADIUS, Placement())
-            first_guess = speed * _jets(self._sphere, speed)
-        else:
-            if "vorticity" not in background:
-                raise DataError(f"The background lacks vorticity. It has {listing(background)}.")
-            axes = Axes()
-            axes.declare(self.grid.coords, "The grid")
-            field = axes.align(background["vorticity"], _MAP, "The background")
-            first_guess = self._sphere.analyse(torch.from_numpy(field))
-        fields = fit_vorticity(self._sphere, u / RADIUS, v / RADIUS, first_guess)
-        coords = {**u.isel(lat=0, lon=0, drop=True).coords, **self.grid.coords}
-        return xr.DataArray(fields, coords, u.dims, attrs=_VORTICITY.attrs)
+            return speed * _jets(self._sphere, speed)
+        field = checked_fields(self, background, whole=True)["vorticity"]
+        if field.dims != _MAP:
+            raise DataError(f"The background must be one state, but has dimensions {field.dims}.")
+        return self._sphere.analyse(as_tensor(field, Placement()))
 
     def _invert(self, vorticity: Tensor) -> Tensor:
         """The streamfunction's spectrum, on the unit sphere."""

@@ -134,7 +134,7 @@ class QuasiGeostrophic(SpectralDynamics):
         filled = filled * (true.relu() / torch.where(raised > 0, raised, 1.0))
         return {**spectra, "cloud": view_as_real(self._plane.analyse(filled))}
 
-    def diagnose(self, state: State, params: State) -> State:
+    def diagnose(self, state: State, params: State, time: float) -> State:
         coefficients, dx = self.coefficients(params), self._plane.spacing[1]
         q = view_as_real(self._plane.analyse(state["q"]))
         psi, u, v = self._flow(q, coefficients)
@@ -155,14 +155,14 @@ class QuasiGeostrophic(SpectralDynamics):
             device=generator.device,
         ).to(waves.squared.device)
         longest = 2 * math.pi * dx / max(np.multiply(self._plane.shape, self._plane.spacing))
-        peak = (0.7 * dx / params["deformation_radius"][..., None, None]).clamp(longest, 0.7)
+        peak = (0.7 * dx / params["deformation_radius"]).clamp(longest, 0.7)
         ratio = waves.squared / peak**2
         vorticity = self._plane.analyse(noise) * (ratio * torch.exp(-ratio))
-        speed = self._plane.synthesise(vorticity * waves.inverse_squared.sqrt()).std(dim=(-2, -1))
+        speed = self._plane.synthesise(vorticity * waves.inverse_squared.sqrt()).std()
         scale = 0.5 * (params["upper_wind"] - params["lower_wind"]).abs() / (speed * dx)
         # The same flow in both layers has no stretching, so its potential vorticity is vorticity.
-        q = self._plane.synthesise(vorticity) * scale[..., None, None]
-        state = {"q": torch.stack([q, q], -3)}
+        q = self._plane.synthesise(vorticity) * scale
+        state = {"q": torch.stack([q, q])}
         return state | ({"cloud": torch.zeros_like(q)} if self.cloud else {})
 
     def stability_limit(self, state: State, params: State) -> tuple[float, str] | None:
@@ -193,10 +193,8 @@ class QuasiGeostrophic(SpectralDynamics):
 
     def _carry(self, spectrum: Tensor, u: Tensor, v: Tensor, source: Tensor) -> Tensor:
         """`source` less the divergence of the flux, which conserves both mass and energy."""
-        plane, waves = self._plane, self._plane.waves(u)
-        field = plane.synthesise(view_as_complex(spectrum))
-        source = torch.addcmul(source, waves.d_dx, plane.analyse(u * field), value=-1)
-        return view_as_real(torch.addcmul(source, waves.d_dy, plane.analyse(v * field), value=-1))
+        field = self._plane.synthesise(view_as_complex(spectrum))
+        return view_as_real(self._plane.less_divergence(source, u * field, v * field))
 
     def _ascent(
         self, psi: Tensor, u: Tensor, v: Tensor, slope: Tensor, coefficients: State

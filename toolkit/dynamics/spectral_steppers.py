@@ -1,18 +1,24 @@
 """Time stepping for spectral models: Adams-Bashforth, with the damping integrated exactly."""
 
 import abc
-from collections.abc import Callable, Mapping
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mizzle.dynamics.base import Dynamics, State
+from mizzle.dynamics.base import Dynamics, NoiseSource, State
+from mizzle.execution.tensors import Value
 
 # What third-order Adams-Bashforth bears in a step: radians of oscillation, and e-foldings of decay.
 _STABLE_PHASE, _STABLE_DECAY = 0.72, 6 / 11
 _ADAMS_BASHFORTH = (23 / 12, -16 / 12, 5 / 12)
 # Any more damping in one step only makes denormal numbers, which are slow.
 _MOST_DAMPING = 15.0
+# A thread's share of a block of states. Its work arrays are some 15 times larger.
+_BLOCK_BYTES, _LEAST_BLOCK = 2**19, 8
 
 
 class SpectralDynamics(Dynamics):
@@ -49,10 +55,45 @@ class SpectralDynamics(Dynamics):
         """The spectra after a step, put back within their bounds."""
         return spectra
 
+    def states(
+        self,
+        state: Mapping[str, Value],
+        params: Mapping[str, Value],
+        times: Sequence[float],
+        noise: NoiseSource = None,
+    ) -> Iterator[State]:
+        """On the CPU, a large batch goes from time to time in blocks that fit the cache."""
+        start, values = self._tensors(state), self.complete(params)
+        batch, first = self.batch_shape(start, values), next(iter(start.values()))
+        state_bytes = first.itemsize * sum(math.prod(self.shape(name)) for name in start)
+        rows = max(_LEAST_BLOCK, _BLOCK_BYTES // state_bytes) * torch.get_num_threads()
+        count = round(math.prod(batch) / rows)
+        if count < 2 or first.device.type != "cpu" or self.noisy:
+            return super().states(start, values, times, noise)
+
+        def blocks(tensor: Tensor, shape: tuple[int, ...] = ()) -> Sequence[Tensor]:
+            if tensor.ndim == len(shape):
+                return [tensor] * count
+            return tensor.expand(*batch, *shape).reshape(-1, *shape).tensor_split(count)
+
+        starts = {
+            n: blocks(v.expand(*batch, *self.shape(n)), self.shape(n)) for n, v in start.items()
+        }
+        settings = {name: blocks(value) for name, value in values.items()}
+        runs = [
+            Dynamics.states(self, _entries(starts, index), _entries(settings, index), times)
+            for index in range(count)
+        ]
+        return (
+            {name: torch.cat([part[name] for part in parts]).unflatten(0, batch) for name in start}
+            for parts in zip(*runs, strict=True)
+        )
+
     def step(self, state: State, params: State, time: float, dt: float) -> State:
         return self.unpack(self.march(self.pack(state, params, dt), params, time, dt), params)
 
     def pack(self, state: State, params: State, dt: float) -> State:
+        _keep_freed_memory()
         packed = _labelled("now", self.analyse(state))
         packed |= _labelled("coefficient", self.coefficients(params))
         for name, rate in self.damping(params).items():
@@ -119,6 +160,20 @@ def _runge_kutta(
         )
         for n in spectra
     }
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Free one large block that was never touched, so that glibc holds on to twice as much.
+
+    Otherwise it hands each step's work arrays back to the system, and faulting them in again takes
+    a third of the time. See M_MMAP_THRESHOLD in mallopt(3).
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
+def _entries(blocks: Mapping[str, Sequence[Tensor]], index: int) -> State:
+    return {name: tensors[index] for name, tensors in blocks.items()}
 
 
 def _labelled(label: str, tensors: State) -> dict[str, Tensor]:
