@@ -1,0 +1,1 @@
+"""The energy-balance model of two or three ocean layers."""
