@@ -70,10 +70,8 @@ def _anomalies(observations: xr.Dataset) -> xr.Dataset:
                 f"{name} needs {_FEWEST_YEARS} or more values, all finite or NaN, and has "
                 f"{int(table[name].count())}."
             )
-        # An anomaly changes its scale with its units, but not its zero.
         stated = str(table[name].attrs.get("units") or units)
-        zero, one = convert(np.array([0.0, 1.0]), stated, units, name)
-        table[name] = table[name] * (one - zero)
+        table[name] = "year", convert(table[name].data, stated, units, name, difference=True)
     years = table["year"].to_numpy()
     whole = np.round(years - years[0])
     if np.abs(years - years[0] - whole).max() > 0.02 or len(years) > MAX_YEARS:

@@ -1,7 +1,7 @@
 """The globe as two or three layers that store heat, and a surface that radiates it."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mizzle import dist
-from mizzle.dynamics.base import Dynamics, NoiseSource, Parameter, State, Variable
+from mizzle.dynamics.base import Dynamics, Parameter, State, Variable
 from mizzle.dynamics.grid import Grid
 from mizzle.errors import ModelError, SettingsError
 from mizzle.execution.tensors import PLACEMENT, Value, as_floats, as_tensor
@@ -62,6 +62,7 @@ class EnergyBalance(Dynamics):
         "tas": Variable("surface warming", "K", standard_name="air_temperature_anomaly"),
         "rndt": Variable("net downward flux at the top of the atmosphere", "W m-2"),
         "heat_content": Variable("heat gained by all layers", "ZJ"),
+        "forcing": Variable("effective radiative forcing", "W m-2"),
     }
 
     def __init__(
@@ -77,10 +78,7 @@ class EnergyBalance(Dynamics):
             raise SettingsError(f"stochastic must be true or false, not {stochastic!r}.")
         self.layers, self.forcing = layers, Forcing.parse(forcing, agents)
         self.grid = Grid(layer=np.arange(1, layers + 1))
-        self.variables = {
-            "temperature": Variable("warming of each layer", "K", ("layer",)),
-            "forcing": Variable("prescribed forcing", "W m-2"),
-        }
+        self.variables = {"temperature": Variable("warming of each layer", "K", ("layer",))}
         capacities, couplings = _TYPICAL[layers]
         parameters = {
             "feedback": _positive("flux lost to space for each kelvin", "W m-2 K-1", 1.0, 0.6),
@@ -101,7 +99,7 @@ class EnergyBalance(Dynamics):
     def response(
         self, params: Mapping[str, Value], years: ArrayLike, start: float = 0.0
     ) -> dict[str, Tensor]:
-        """`tas`, `rndt` and `heat_content` along `years`, without noise, from rest at `start`.
+        """The `diagnostics` along `years`, without noise, from rest at `start`.
 
         It finds all the years at once, and so is far quicker than `rollout`.
         """
@@ -140,7 +138,7 @@ class EnergyBalance(Dynamics):
         params: State,
         times: Years,
         start: float,
-        names: Sequence[str] | Mapping[str, Variable],
+        names: Iterable[str],
     ) -> dict[str, Tensor]:
         amplitudes, forcing = self._forced(modes, params, start, times)
         fields = {name: _field(name, modes, amplitudes, forcing) for name in names}
@@ -162,17 +160,6 @@ class EnergyBalance(Dynamics):
         forcing = self.forcing.at(params, times)
         return modes.respond(spans, first, forcing), forcing
 
-    def states(
-        self,
-        state: Mapping[str, Value],
-        params: Mapping[str, Value],
-        times: Sequence[float],
-        noise: NoiseSource = None,
-    ) -> Iterator[State]:
-        """As for any model, but the state's `forcing` comes from the time, and may be left out."""
-        forcing = self.forcing.at(self.complete(params), np.array([times[0], times[-1]], float))
-        return super().states({**state, "forcing": forcing[..., 0]}, params, times, noise)
-
     def step(self, state: State, params: State, time: float, dt: float) -> State:
         return self.unpack(self.march(self.pack(state, params, dt), params, time, dt), params)
 
@@ -182,27 +169,24 @@ class EnergyBalance(Dynamics):
 
     def march(self, packed: State, params: State, time: float, dt: float) -> State:
         modes = Modes(**{name: packed[name] for name in Modes.__annotations__})
-        forced, forcing = self._forced(modes, params, time, np.array([time + dt]))
+        forced, _ = self._forced(modes, params, time, np.array([time + dt]))
         amplitudes = torch.exp(-dt * modes.rates) * packed["amplitudes"] + forced[..., 0]
-        changed = {"forcing": as_tensor(forcing[..., 0])}
-        if self.noisy:
-            transition = Variability.of(modes, params).transitions(modes.rates.new_tensor([dt]))
-            carried = transition[..., 0, :, -1] * packed["forcing_anomaly"][..., None]
-            amplitudes = amplitudes + carried[..., :-1]
-            changed["forcing_anomaly"] = as_tensor(carried[..., -1])
-        return {**packed, **changed, "amplitudes": amplitudes}
+        if not self.noisy:
+            return {**packed, "amplitudes": amplitudes}
+        transition = Variability.of(modes, params).transitions(exactly(np.array([dt]), forced))
+        carried = transition[..., 0, :, -1] * packed["forcing_anomaly"][..., None]
+        anomaly = as_tensor(carried[..., -1])
+        return {**packed, "amplitudes": amplitudes + carried[..., :-1], "forcing_anomaly": anomaly}
 
     def unpack(self, packed: State, params: State) -> State:
-        temperature = _temperature(packed["shapes"], packed["amplitudes"])
-        others = (name for name in self.variables if name != "temperature")
-        batch = temperature.shape[:-1]
-        return {"temperature": temperature, **{n: packed[n].expand(batch) for n in others}}
+        state = {name: packed[name] for name in self.variables}
+        return state | {"temperature": _temperature(packed["shapes"], packed["amplitudes"])}
 
     def perturb(self, state: State, params: State, dt: float, noise: State) -> State:
         """Adds all that the noise contributes in a step of any length."""
         variability = Variability.of(Modes.of(params, self.layers), params)
         covariance = variability.covariance
-        transition = variability.transitions(covariance.new_tensor([dt]))[..., 0, :, :]
+        transition = variability.transitions(exactly(np.array([dt]), covariance))[..., 0, :, :]
         normals = torch.cat([noise["temperature"], noise["forcing_anomaly"][..., None]], -1)
         kicks = scatter(covariance - transition @ covariance @ transition.mT, normals)
         return _kicked(state, variability.modes, kicks)
@@ -216,10 +200,11 @@ class EnergyBalance(Dynamics):
         normals = torch.randn(self.layers + 1, generator=generator, **PLACEMENT.get().options)
         return _kicked(state, variability.modes, scatter(variability.covariance, normals))
 
-    def diagnose(self, state: State, params: State) -> State:
+    def diagnose(self, state: State, params: State, time: float) -> State:
         modes = Modes.of(params, self.layers)
         amplitudes = _amplitudes(modes, state)[..., None]
-        forcing = (state["forcing"] + state.get("forcing_anomaly", 0.0))[..., None]
+        forcing = self.forcing.at(params, np.array([time]))
+        forcing = forcing + state["forcing_anomaly"][..., None] if self.noisy else forcing
         fields = {name: _field(name, modes, amplitudes, forcing) for name in self.diagnostics}
         return {name: as_tensor(field[..., 0]) for name, field in fields.items()}
 
@@ -229,6 +214,8 @@ def _field(name: str, modes: Modes, amplitudes: Tensor, forcing: Tensor) -> Tens
         return amplitudes.sum(-2)
     if name == "rndt":
         return forcing + (modes.fluxes[..., None] * amplitudes).sum(-2)
+    if name == "forcing":
+        return forcing + torch.zeros_like(amplitudes[..., 0, :])
     return (ZETTAJOULES * modes.heats[..., None] * amplitudes).sum(-2)
 
 

@@ -1,0 +1,105 @@
+"""The sampling covariance of time averages, from the one record that they came from.
+
+An average's covariance is the series' spectrum at frequency zero, over its length. The slowest
+cosine waves of the record are nearly independent draws with that covariance (Lazarus, Lewis, Stock
+and Watson, 2018), so their sample covariance estimates it, with known degrees of freedom.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mizzle.errors import DataError, listing
+
+Floats = NDArray[np.float64]
+
+# Waves beyond the number of statistics: the fewest that will do, and the most worth their bias.
+_FEWEST_SPARE, _WAVES_FOR_EACH = 5, 10
+# Each wave's half period spans at least this many correlation times.
+_CORRELATION_TIMES = 2
+
+
+@dataclass(frozen=True)
+class Averages:
+    mean: Floats
+    # The covariance of a long average of n samples, times n.
+    spectrum: Floats
+    # That of `mean`.
+    covariance: Floats
+    freedom: int
+    # In samples: the longest correlation time, and the half period of the fastest wave used.
+    memory: float
+    resolution: float
+
+    @classmethod
+    def of(cls, series: Floats, names: Sequence[str], interval: float) -> "Averages":
+        """`series` has the axes run, time and statistic. A time at which any is NaN is a gap."""
+        from scipy import fft
+
+        runs, length, size = series.shape
+        present = np.isfinite(series).all(-1)
+        share, mean = present.mean(), series[present].mean(0)
+        anomalies = np.where(present[..., None], series - mean, 0.0)
+        memory = _longest_correlation(anomalies, _principal_axes(anomalies, mean, names))
+        wanted = math.ceil(_WAVES_FOR_EACH * (size + 2) / runs)
+        waves = min(int(length / (_CORRELATION_TIMES * memory)), wanted)
+        freedom = int(runs * waves * share)
+        if freedom < size + _FEWEST_SPARE:
+            needed = (
+                math.ceil((size + _FEWEST_SPARE) / (runs * share)) * _CORRELATION_TIMES * memory
+            )
+            raise DataError(
+                f"The record is too short to show how {size} averages vary: it spans "
+                f"{length * interval:.4g}, and they stay correlated for {memory * interval:.3g}. "
+                f"It needs at least {needed * interval:.3g}, or fewer statistics. If it drifts or "
+                "starts with a spin-up, leave that part out."
+            )
+        amplitudes = fft.dct(anomalies, axis=1, norm="ortho")[:, 1 : waves + 1].reshape(-1, size)
+        # Over those waves a red spectrum has fallen a little from its value at zero.
+        reach = math.pi * waves * (memory - 1) / (2 * length) + 1e-9
+        spectrum = amplitudes.T @ amplitudes / (len(amplitudes) * share) * reach / math.atan(reach)
+        return cls(mean, spectrum, spectrum / present.sum(), freedom, memory, length / waves)
+
+    def inflation(self, unknowns: int) -> float:
+        """The factor on the covariance that makes up for its own noise.
+
+        With a Wishart estimate in the place of the true covariance, fitted values scatter more and
+        their stated variance is too small. This factor brings the mean square of each one's error,
+        in stated deviations, back to 1.
+        """
+        left = self.freedom - max(len(self.mean) - unknowns, 0)
+        return self.freedom * (self.freedom - 1) / ((left - 1) * (left - 2))
+
+
+def _principal_axes(anomalies: Floats, mean: Floats, names: Sequence[str]) -> Floats:
+    """Combinations of the statistics that are uncorrelated. Refuses any that never varies."""
+    rows = anomalies.reshape(-1, len(mean))
+    spread = rows.std(0)
+    if (constant := spread <= 1e-12 * np.abs(mean)).any():
+        raise DataError(
+            f"These statistics never change in the record: {listing(np.array(names)[constant])}. "
+            "Leave them out."
+        )
+    variances, axes = np.linalg.eigh(rows.T @ rows / len(rows) / spread / spread[:, None])
+    if variances[0] < 1e-12 and len(rows) > len(mean):
+        tied = np.array(names)[np.abs(axes[:, 0]) > 1e-3]
+        raise DataError(f"One of these statistics follows from the others: {listing(tied)}.")
+    return axes / spread[:, None]
+
+
+def _longest_correlation(anomalies: Floats, axes: Floats) -> float:
+    """The longest integrated correlation time, of a statistic or of a combination, in samples."""
+    from scipy import fft
+
+    length, longest = anomalies.shape[1], 1.0
+    padded = fft.next_fast_len(2 * length, real=True)
+    for axis in (*np.eye(len(axes)), *axes.T):
+        power = np.abs(fft.rfft(anomalies @ axis, padded)) ** 2
+        covariance = fft.irfft(power.mean(0), padded)[:length]
+        # Past the first lag at which it is lost in its own noise, the sum would add only noise.
+        lost = np.argmax(covariance <= covariance[0] / math.sqrt(anomalies[..., 0].size))
+        longest = max(longest, 2 * covariance[: lost or length].sum() / covariance[0] - 1)
+    return longest
