@@ -138,6 +138,13 @@ class SVI(Method):
                 own = outcome.diagnostics
                 better.diagnostics |= {"guide_pareto_k": own["pareto_k"], "elbo": own["elbo"]}
                 outcome = better
+        for name in density.layout.shapes if callable(self.guide) else ():
+            draws = outcome.values[name]
+            if (draws.std(0) <= 16 * torch.finfo(draws.dtype).eps * draws.abs().amax(0)).any():
+                problems.append(
+                    f"The guide has collapsed to a point for {name!r}. Start its params nearer "
+                    "the posterior."
+                )
         outcome.diagnostics["steps"] = len(state.losses)
         outcome.problems += problems
         loss = xr.Dataset({"loss": ("step", np.array(state.losses))})

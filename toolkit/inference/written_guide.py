@@ -16,6 +16,9 @@ from mizzle.program.discrete import discrete_names
 from mizzle.program.run import Context, Model
 from mizzle.program.tracing import Program, total
 
+# A natural gradient this long means that the guide is far from the posterior.
+_FAR = 10.0
+
 
 class WrittenGuide:
     """A guide that the user wrote, with `mz.param` and an `mz.sample` for each latent site."""
@@ -113,6 +116,10 @@ class WrittenGuide:
             gradient = gradient - score  # Its mean is not zero where the support moves.
         scale, mixing = _natural_axes(score[valid])
         scaled = scale * mean_of_valid(gradient, valid)
+        if mixing is not None and not self._needs_score and (mixing @ scaled).norm() > _FAR:
+            scaled = _mean_given_scores((scale * gradient)[valid], (scale * score)[valid] @ mixing)
+            # The matrix's own noise would leak the steepest gradient into all the others.
+            mixing = None
         return Estimate(
             torch.where(valid, elbo, -math.inf),
             scaled if mixing is None else mixing @ scaled,
@@ -129,6 +136,16 @@ class WrittenGuide:
 
     def report(self, learned: Tensor) -> xr.Dataset:
         return self.own.report(learned)
+
+
+def _mean_given_scores(gradients: Tensor, whitened: Tensor) -> Tensor:
+    """The mean gradient, less what the scores' chance departure from zero explains.
+
+    On a steep slope that part swamps the gradient of the guide's width, and could collapse it.
+    """
+    mean, chance = gradients.mean(0), whitened.mean(0)
+    covariance = whitened.T @ (gradients - mean) / len(gradients)
+    return mean - chance @ covariance / (1 - chance @ chance).clamp(min=0.1)
 
 
 def _natural_axes(scores: Tensor) -> tuple[Tensor, Tensor | None]:
