@@ -32,7 +32,7 @@ def leading_exponent(dynamics, members, duration):
 def test_leading_exponents_are_the_published_ones():
     assert leading_exponent(Lorenz63(), 1000, 30) == pytest.approx(0.906, abs=0.005)
     # Lorenz and Emanuel give a doubling time of 0.42.
-    assert leading_exponent(Lorenz96(), 100, 20) == pytest.approx(np.log(2) / 0.42, abs=0.06)
+    assert np.log(2) / leading_exponent(Lorenz96(), 200, 20) == pytest.approx(0.42, abs=0.02)
 
 
 def test_the_climate_of_lorenz96_is_the_published_one(device):

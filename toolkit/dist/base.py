@@ -76,7 +76,11 @@ class Distribution:
     units: str | None = None
 
     def __init__(self, **parameters: "Value | Distribution | None") -> None:
-        self._given: dict[str, Any] = {k: v for k, v in parameters.items() if v is not None}
+        self._given: dict[str, Any] = {
+            name: value.for_this_run() if isinstance(value, Distribution) else value
+            for name, value in parameters.items()
+            if value is not None
+        }
         self._made_under = PLACEMENT.get()
 
     @cached_property
@@ -195,7 +199,8 @@ class Distribution:
         self, sample_shape: Sequence[int] = (), generator: torch.Generator | None = None
     ) -> Tensor:
         """Draws of shape `sample_shape + shape`. Continuous ones are differentiable."""
-        return self.draw((*sample_shape, *self.shape), generator)
+        own = self.for_this_run()
+        return own.draw((*sample_shape, *own.shape), generator)
 
     rsample = sample
 
@@ -213,7 +218,7 @@ class Distribution:
 
     def log_prob(self, value: Value) -> Tensor:
         """The log density; minus infinity where the value or a parameter is not valid."""
-        log_prob = self.score(as_tensor(value))
+        log_prob = self.for_this_run().score(as_tensor(value))
         return torch.where(log_prob.isnan(), -math.inf, log_prob)
 
     def score(self, value: Tensor, *, in_support: bool = False) -> Tensor:
@@ -257,6 +262,7 @@ class Distribution:
     def map_parameters(self, change: Callable[[Any, int], Any]) -> Self:
         """A copy with `change(parameter, its number of event axes)` for each parameter."""
         changed = copy.copy(self)
+        changed._made_under = PLACEMENT.get()
         for name in list(vars(changed)):
             if isinstance(getattr(type(self), name, None), cached_property):
                 delattr(changed, name)

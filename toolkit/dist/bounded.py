@@ -205,6 +205,7 @@ class Ordered(Distribution):
     _checks_itself = True
 
     def __init__(self, base: Distribution, size: int) -> None:
+        base = base.for_this_run()
         if base.shape or base.is_discrete or not base.proper:
             raise ModelError("Ordered needs a proper, continuous base with scalar parameters.")
         super().__init__(base=base)

@@ -98,6 +98,12 @@ class StudentT(Distribution):
         standard = noise.normal() * torch.rsqrt(2 * noise.gamma(self.df / 2) / self.df)
         return torch.addcmul(self.loc, self.scale, standard)
 
+    # Before 2.13, torch's class validates an inner Chi2, which raises for one bad row.
+    def _log_prob(self, value: Tensor) -> Tensor:
+        df, power = self.df, (self.df + 1) / 2
+        peak = power.lgamma() - (df / 2).lgamma() - torch.log(math.pi * df) / 2 - self.scale.log()
+        return torch.addcmul(peak, power, torch.log1p(((value - self.loc) / self.scale).square() / df), value=-1)
+
 
 class Laplace(Distribution):
     def __init__(self, loc: Value, scale: Value) -> None:
@@ -190,6 +196,12 @@ class FisherSnedecor(Distribution):
         ratio = noise.gamma(self.df1 / 2) / noise.gamma(self.df2 / 2)
         return ratio.mul(self.df2 / self.df1)
 
+    def _log_prob(self, value: Tensor) -> Tensor:
+        first, second, odds = self.df1 / 2, self.df2 / 2, self.df1 / self.df2
+        log_beta = first.lgamma() + second.lgamma() - (first + second).lgamma()
+        rising = first * odds.log() + torch.xlogy(first - 1, value)
+        return torch.sub(rising, (first + second) * torch.log1p(odds * value) + log_beta)
+
 
 class Weibull(Distribution):
     def __init__(self, scale: Value, concentration: Value) -> None:
@@ -211,6 +223,14 @@ class GeneralizedPareto(Distribution):
 
     def __init__(self, loc: Value, scale: Value, concentration: Value) -> None:
         super().__init__(loc=loc, scale=scale, concentration=concentration)
+
+    # Before 2.13, torch's own works only in float32.
+    def _log_prob(self, value: Tensor) -> Tensor:
+        standard, shape = (value - self.loc) / self.scale, self.concentration
+        flat = shape.abs() < torch.finfo(shape.dtype).eps
+        safe = torch.where(flat, 1.0, shape)
+        tail = torch.where(flat, standard - shape * standard**2 / 2, torch.log1p(shape * standard) / safe)
+        return torch.sub(-self.scale.log(), (1 + shape) * tail)
 
 
 class VonMises(Distribution):

@@ -163,6 +163,10 @@ class Multinomial(_Categories):
         return torch.distributions.Multinomial(self.total_count, self.probs, validate_args=False)
 
     @property
+    def event_shape(self) -> tuple[int, ...]:
+        return tuple(self.logits.shape[-1:])
+
+    @property
     def support(self) -> Constraint:
         return constraints.independent(constraints.nonnegative_integer, 1)
 

@@ -62,7 +62,7 @@ class Executor:
         for mode in modes:
             guard = _guard(mode, placement)
             try:
-                with torch.no_grad(), setting(MEASURING, guard):
+                with torch.no_grad(), placement.active(), setting(MEASURING, guard):
                     _vectorised(function, example, zero, guard)
             except Exception as error:
                 if not is_blow_up(error):
@@ -87,7 +87,7 @@ class Executor:
         return executor
 
     def once(self, function: OneDraw, row: Rows) -> Rows:
-        with Guard(self.placement, lenient=True):
+        with self.placement.active(), Guard(self.placement, lenient=True):
             outputs = function(row)
         return {name: value.as_subclass(Tensor) for name, value in outputs.items()}
 
@@ -103,7 +103,8 @@ class Executor:
                 zero = sum((v.new_zeros(count, dtype=zero.dtype) for v in inputs.values()), zero)
             guard = None if self.mode == "plain" else _guard(self.mode, self.placement)
             try:
-                return _vectorised(function, inputs, zero, guard)
+                with self.placement.active():
+                    return _vectorised(function, inputs, zero, guard)
             except _LinAlgError:
                 pass  # One bad matrix fails its whole batch; find it by going row by row.
         results: list[Rows] = []

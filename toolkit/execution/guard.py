@@ -29,7 +29,7 @@ _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
 _BUFFERS = {torch.zeros, torch.ones, torch.empty, torch.full, torch.eye, torch.tensor}
 _FACTORIES = _FROM_DATA | _BUFFERS | {torch.arange, torch.linspace, torch.logspace}
 _BUFFERS |= {torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like, Tensor.clone}
-_CASTS = {Tensor.to, Tensor.float, Tensor.half, Tensor.type, Tensor.type_as}
+_CASTS = {Tensor.to, Tensor.cpu, Tensor.float, Tensor.half, Tensor.type, Tensor.type_as}
 _NEVER_RAISING: dict[Any, Callable[..., Tensor]] = {
     torch.linalg.cholesky: linalg.cholesky,
     torch.linalg.solve: lambda *args, **kwargs: torch.linalg.solve_ex(*args, **kwargs).result,
@@ -81,6 +81,8 @@ class Guard(TorchFunctionMode):
         elif func in _NEEDS_ONE_DRAW:
             _check_exit(func, args[0])
             self.branched = True
+            if _NEEDS_ONE_DRAW[func] == _TO_NUMPY:
+                args = (args[0].cpu(), *args[1:])
             return func(*args, **(kwargs or {}))
         elif func in _FACTORIES:
             result = self._create(func, args, kwargs or {})

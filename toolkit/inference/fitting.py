@@ -61,7 +61,7 @@ def infer(
         )
     _remark_on(program, chosen)
 
-    with torch.no_grad():
+    with torch.no_grad(), placement.active():
         outcome = chosen.run(density, key.child(chosen.name), shown)
     chosen = outcome.method or chosen
     evaluations, failures = density.tally.tolist()

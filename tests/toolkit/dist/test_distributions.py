@@ -173,10 +173,20 @@ def test_ordered_draws_and_density_agree(base):
         mz.sample("x", dist.Ordered(base, 3))
         mz.factor("nothing", 0.0)
 
-    fit = mz.infer(model, "smc", seed=0, ess=5000, progress=False)
+    fit = mz.infer(model, "smc", seed=0, particles=16_384, ess=5000, progress=False)
     expected = base.sample((40_000, 3), torch.Generator().manual_seed(0)).sort().values.mean(0)
     np.testing.assert_allclose(fit["posterior"]["x"].mean(("chain", "draw")), expected, atol=0.06)
     assert fit.attrs["log_evidence"] == pytest.approx(0, abs=0.03)
+
+
+def test_a_distribution_made_outside_a_run_keeps_nothing_of_it():
+    base = dist.Normal(0.1, 1.0)
+
+    def model():
+        mz.factor("near", base.log_prob(mz.sample("x", dist.Ordered(base, 2))))
+
+    mz.predict(model, draws=2, dtype="float32")
+    assert float(base.log_prob(0.1)) == -0.5 * np.log(2 * np.pi) and float(base.mean) == 0.1
 
 
 def test_parameters_may_be_numbers_arrays_tensors_or_dataarrays():
