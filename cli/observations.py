@@ -1,14 +1,16 @@
 """The [observations] table of a run file."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, PositiveInt, field_validator
 
 from mizzle.errors import SettingsError
-from mizzle.io.observations import find_files, open_observations
-from mizzle.io.storage import check_writable
+from mizzle.io.observations import open_observations
+from mizzle.io.options import Options
+from mizzle.io.paths import check_writable, find_files
 from mizzle.settings import Settings
 
 
@@ -16,15 +18,34 @@ class ObservationsTable(Settings):
     model_config = ConfigDict(title="[observations]")
 
     files: list[str] = Field(default_factory=list)
-    variables: list[str] | None = None
-    units: dict[str, str] = Field(default_factory=dict)
     sites: dict[str, str] = Field(default_factory=dict)
     values: dict[str, Any] = Field(default_factory=dict)
+    # The rest are the arguments of `open_observations`.
+    variables: list[str] | None = None
+    units: dict[str, str] = Field(default_factory=dict)
+    select: dict[str, Any] | None = None
+    time: str | None = None
+    calendar: str | None = None
+    coordinates: list[str] | None = None
+    group: str | None = None
+    missing: Any = None
+    valid_range: dict[str, list[float]] | None = None
+    good_flags: dict[str, Any] | None = None
+    ignore: list[str] | None = None
+    decimal: str | None = None
+    date_format: str | None = None
+    encoding: str | None = None
+    memory: PositiveInt | None = None
 
-    @field_validator("files", "variables", mode="before")
+    @field_validator("files", "variables", "coordinates", "ignore", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments for `open_observations`."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Options)}
 
     def check_output(self, output: Path) -> None:
         """Refuse an output that cannot be written, or that would replace one of the files."""
@@ -39,4 +60,4 @@ class ObservationsTable(Settings):
             raise SettingsError(
                 "The model needs observations. Give --obs FILES, or `files` under [observations]."
             )
-        return open_observations(find_files(self.files), self.variables, self.units)
+        return open_observations(find_files(self.files), **self.arguments)

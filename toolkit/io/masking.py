@@ -1,38 +1,177 @@
-"""The missing values that xarray's decoding leaves in."""
+"""From stored numbers to values: unpacking, and masking what is not data."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import xarray as xr
+from numpy.typing import NDArray
 
-_RANGE_ATTRIBUTES = ("valid_min", "valid_max", "valid_range")
+from mizzle.io.report import DECLARED
+from mizzle.io.sentinels import find_sentinels
+
+# They describe the file and not the values, and would corrupt a copy that was saved with them.
+STORAGE_ATTRIBUTES = frozenset(
+    {"_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned", "_Encoding"}
+    | {"valid_min", "valid_max", "valid_range", "unpacked_valid_range", "actual_range"}
+    | {"_ChunkSizes", "least_significant_digit", "coordinates"}
+)
+
+Mask = NDArray[np.bool_]
 
 
-def mask_invalid(decoded: xr.Variable, stored: xr.Variable) -> tuple[xr.Variable, int]:
-    """`decoded` with NaN for netCDF's default fill and outside the valid range, and their count."""
+@dataclass(frozen=True)
+class Rules:
+    """What to mask beyond what the variable declares. Stated values are in unpacked units."""
+
+    missing: Sequence[float] = ()
+    valid_range: Sequence[float] | None = None
+    use_declared_range: bool = True
+    # Undeclared codes count only if they are larger than this.
+    least_sentinel: float = 0
+
+
+def decoded_dtype(stored: np.dtype[Any], attrs: Mapping[str, Any]) -> np.dtype[Any]:
+    """The smallest float that holds the values."""
+    factors = [np.asarray(attrs[k]).dtype for k in ("scale_factor", "add_offset") if k in attrs]
+    return np.result_type(stored, np.float32, *(f if f.kind == "f" else float for f in factors))
+
+
+def decode(
+    stored: NDArray[Any], attrs: Mapping[str, Any], rules: Rules, counts: Counter[str]
+) -> NDArray[Any]:
+    """The unpacked values, with NaN for each that is not data, counted by reason in `counts`."""
+    dtype = decoded_dtype(stored.dtype, attrs)
+    signed = stored.dtype
+    if str(attrs.get("_Unsigned")).lower() == "true" and signed.kind == "i":
+        stored = stored.view(signed.str.replace("i", "u"))
+    values = stored
+    if _is_packed(attrs):
+        values = stored.astype(dtype)
+        values *= _factor(attrs, "scale_factor", 1)
+        values += _factor(attrs, "add_offset", 0)
+    masked = np.isnan(stored) if stored.dtype.kind == "f" else np.zeros(stored.shape, bool)
+    masked = np.asarray(masked)
+    counts[DECLARED] += int(np.count_nonzero(masked))
+    for reason, found in _faults(stored, signed, values, attrs, rules, masked):
+        if count := np.count_nonzero(found & ~masked):
+            counts[reason] += int(count)
+            masked |= found
+    if masked.any():
+        values = values.astype(dtype, copy=not values.flags.writeable)
+        values[masked] = np.nan
+    return values
+
+
+def _faults(
+    stored: NDArray[Any],
+    signed: np.dtype[Any],
+    values: NDArray[Any],
+    attrs: Mapping[str, Any],
+    rules: Rules,
+    masked: Mask,
+) -> Iterator[tuple[str, Mask]]:
+    """Each reason to mask, and where it applies. `masked` grows as the caller applies them."""
     from netCDF4 import default_fillvals
 
-    if decoded.dtype.kind not in "fiu" or stored.dtype.kind not in "fiu":
-        return decoded, 0
-    attrs, values = stored.attrs, decoded.to_numpy()
-    invalid = np.zeros(values.shape, dtype=bool)
+    packed = values is not stored
+    for code in {*_numbers(attrs.get("_FillValue")), *_numbers(attrs.get("missing_value"))}:
+        yield DECLARED, _equals(stored.view(signed), code) | _equals(stored, code)
     # Bytes have no default fill: the netCDF guide counts all 256 values as data.
-    if "_FillValue" not in attrs and stored.dtype.itemsize > 1:
-        invalid |= stored.to_numpy() == stored.dtype.type(default_fillvals[stored.dtype.str[1:]])
-    declared = np.ravel(attrs.get("valid_range", ()))
-    low, high = declared if len(declared) == 2 else map(attrs.get, _RANGE_ATTRIBUTES[:2])
-    for limit, beyond in ((low, np.less), (high, np.greater)):
-        kind = np.asarray(limit).dtype.kind
-        if kind not in "fiu":
-            continue
-        # CF says that a limit is packed like the data. Floats beside packed integers are not.
-        if kind == "f" and stored.dtype.kind != "f":
-            invalid |= beyond(values, np.asarray(limit))
-        else:
-            pair = stored.to_numpy(), np.asarray(limit).astype(stored.dtype)
-            unsigned = str(attrs.get("_Unsigned")).lower() == "true"
-            invalid |= beyond(*(x.view(f"u{x.itemsize}") if unsigned else x for x in pair))
-    invalid &= ~np.isnan(values)
-    cleaned = decoded.copy(
-        deep=False, data=np.where(invalid, np.nan, values) if invalid.any() else values
-    )
-    cleaned.attrs = {k: v for k, v in decoded.attrs.items() if k not in _RANGE_ATTRIBUTES}
-    return cleaned, int(invalid.sum())
+    if "_FillValue" not in attrs and signed.itemsize > 1:
+        yield "never written", _equals(stored.view(signed), default_fillvals[signed.str[1:]])
+    for code in rules.missing:
+        yield f"equal to {code:g}", _equals(stored, code) | _equals(values, code)
+    if rules.valid_range is not None:
+        low, high = rules.valid_range
+        yield "outside the stated range", (values < low) | (values > high)
+    elif rules.use_declared_range and (limits := _declared_range(attrs, signed, stored.dtype)):
+        outside = _outside_packed if packed else _outside
+        yield (
+            "outside the valid range",
+            outside(stored, *limits, *([values, attrs, masked] * packed)),
+        )
+    if stored.dtype.kind == "f":
+        yield "infinite", np.isinf(stored)
+    for code in find_sentinels(stored[~masked] if masked.any() else stored, rules.least_sentinel):
+        # Packing spreads real values over all the small positive codes.
+        if not packed or code <= -999:
+            yield f"equal to the undeclared code {code:g}", stored == code
+
+
+def _declared_range(
+    attrs: Mapping[str, Any], signed: np.dtype[Any], dtype: np.dtype[Any]
+) -> tuple[Any, Any] | None:
+    limits = _numbers(attrs.get("valid_range"))
+    if len(limits) != 2:
+        lows, highs = _numbers(attrs.get("valid_min")), _numbers(attrs.get("valid_max"))
+        if not lows and not highs:
+            return None
+        limits = [*lows, -np.inf][:1] + [*highs, np.inf][:1]
+    if signed != dtype:
+        limits = [x % 256**dtype.itemsize if isinstance(x, int) else x for x in limits]
+    return min(limits), max(limits)
+
+
+def _outside(stored: NDArray[Any], low: float, high: float) -> Mask:
+    if stored.dtype.kind == "f":
+        # A limit in float64 must not cut off the same number in float32.
+        with np.errstate(over="ignore"):
+            low, high = np.array([low, high], dtype=np.float64).astype(stored.dtype)
+    return np.asarray((stored < low) | (stored > high))
+
+
+def _outside_packed(
+    stored: NDArray[Any],
+    low: float,
+    high: float,
+    values: NDArray[Any],
+    attrs: Mapping[str, Any],
+    masked: Mask,
+) -> Mask:
+    """CF says that limits are packed like the data, but many files give them unpacked."""
+    scale, offset = _factor(attrs, "scale_factor", 1), _factor(attrs, "add_offset", 0)
+    as_packed = _outside(stored, low, high)
+    as_unpacked = _outside(values, low - abs(scale) / 2, high + abs(scale) / 2)
+    limits = [limit for limit in (low, high) if np.isfinite(limit)]
+    looks_unpacked = stored.dtype.kind != "f" and any(isinstance(x, float) for x in limits)
+    if looks_unpacked:
+        reach = abs(float(offset)) + abs(float(scale)) * 256.0**stored.dtype.itemsize
+        looks_unpacked = all(abs(limit) <= reach for limit in limits)
+    likely, other = (as_unpacked, as_packed) if looks_unpacked else (as_packed, as_unpacked)
+    lost, otherwise = (np.count_nonzero(outside & ~masked) for outside in (likely, other))
+    return other if lost > np.count_nonzero(~masked) / 2 > otherwise else likely
+
+
+def _is_packed(attrs: Mapping[str, Any]) -> bool:
+    return _factor(attrs, "scale_factor", 1) != 1 or _factor(attrs, "add_offset", 0) != 0
+
+
+def _factor(attrs: Mapping[str, Any], name: str, default: float) -> float:
+    value = attrs.get(name)
+    # Widened as it was written: float32's 0.01 is otherwise 0.009999999776.
+    written = str(value) if isinstance(value, np.float32) else value
+    return float(next(iter(_numbers(written)), default))
+
+
+def _numbers(attribute: Any) -> list[Any]:
+    """The numbers in an attribute, which some files write as text."""
+    if attribute is None:
+        return []
+    if not isinstance(attribute, str | bytes):
+        numbers = np.ravel(attribute)
+        return numbers.tolist() if numbers.dtype.kind in "fiu" else []
+    try:
+        return [float(word.rstrip("f")) for word in str(attribute).replace(",", " ").split()]
+    except ValueError:
+        return []
+
+
+def _equals(array: NDArray[Any], code: float) -> Mask:
+    if array.dtype.kind != "f":
+        return np.asarray(array == code)
+    # One of the two has often been through float32.
+    with np.errstate(over="ignore"):
+        single = np.float32(code)
+        return np.asarray((array == code) | (array == single) | (array == float(str(single))))

@@ -1,207 +1,153 @@
-"""`mz.open_observations`: one clean Dataset from one netCDF file or many."""
+"""`mz.open_observations`: one clean Dataset from netCDF files or tables."""
 
-import glob
-import logging
-import os
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from mizzle.errors import DataError, choices, listing
-from mizzle.io.masking import mask_invalid
-from mizzle.io.storage import PathLike, reading
-from mizzle.io.times import claims_time, holds_dates, is_time
+from mizzle.errors import DataError, listing
+from mizzle.io.contents import Contents
+from mizzle.io.coordinates import finish, standardise
+from mizzle.io.formats import is_table
+from mizzle.io.joining import join
+from mizzle.io.memory import require_room
+from mizzle.io.names import find_name, require_name
+from mizzle.io.netcdf import open_netcdf
+from mizzle.io.options import Options
+from mizzle.io.paths import PathLike, find_files, require_file
+from mizzle.io.points import tidy_points
+from mizzle.io.report import Report
+from mizzle.io.selection import select
+from mizzle.io.table_contents import read_table_contents
 
-MAX_BYTES = 8 * 2**30
+__all__ = ["find_files", "open_observations", "read_observations"]
 
-logger = logging.getLogger(__name__)
+Codes = float | str | Sequence[float | str]
 
 
 def open_observations(
     paths: PathLike | Iterable[PathLike],
     variables: str | Sequence[str] | None = None,
     units: Mapping[str, str] | None = None,
+    *,
+    select: Mapping[str, Any] | None = None,
+    time: str | None = None,
+    calendar: str | None = None,
+    coordinates: str | Sequence[str] | None = None,
+    group: str | None = None,
+    missing: Codes | Mapping[str, Codes] | None = None,
+    valid_range: Mapping[str, Sequence[float]] | None = None,
+    good_flags: Mapping[str, int | Sequence[int]] | None = None,
+    ignore: str | Sequence[str] | None = None,
+    decimal: str | None = None,
+    date_format: str | None = None,
+    encoding: str | None = None,
+    memory: int | None = None,
 ) -> xr.Dataset:
-    """Read a file, a list of files or a glob pattern into memory, joined and sorted by time.
+    """Read a file, a list of files or a glob pattern into memory, as one Dataset.
 
-    `variables` reads only those. `units` states or corrects the units of variables and
-    coordinates. Fill values and values outside the valid range become NaN.
+    Files are netCDF or CSV. What is not data becomes NaN, and the log counts it. Time comes first
+    and ascends, as do horizontal axes. The other arguments say what a file does not:
+
+    variables: read only these.
+    units: for variables and coordinates, as in {"step": "hours since 1996-01-05"}.
+    select: for each coordinate, one label, a list, or a slice that includes both its ends.
+    time: the variable that holds the time, or a pattern such as "%Y%m%d" in each file's name.
+    calendar: the CF calendar of the dates.
+    coordinates: variables that are labels. In a table they become the dimensions.
+    group: the netCDF group to read.
+    missing: codes for a missing value, for all variables or by name.
+    valid_range: [low, high] by name, in place of the file's own.
+    good_flags: for each quality flag, the values to keep.
+    ignore: checks to leave out, of "valid_range", "flags" and "sentinels".
+    decimal, date_format, encoding: how text is written, where that is in doubt.
+    memory: the most bytes that the result may take.
     """
-    files = find_files(paths)
-    wanted = [variables] if isinstance(variables, str) else variables
-    masked: Counter[str] = Counter()
-    datasets = [_read(file, wanted, units or {}, len(files), masked) for file in files]
-    for name, count in (+masked).items():
-        logger.warning(
-            "%s values of %r are unwritten or outside its valid range, and are left out.",
-            f"{count:,}",
-            name,
-        )
-    dataset = datasets[0] if len(files) == 1 else _join(datasets, files)
-    for name in [*(wanted or ()), *(units or ())]:
-        if name not in dataset.variables:
-            raise DataError(
-                f"There is no variable {name!r} in {files[0]}. {choices(name, dataset.variables)}"
-            )
-    time = _time_dimension(dataset)
-    if time is not None and not dataset.get_index(time).is_monotonic_increasing:
-        dataset = dataset.sortby(time)
-    # An input's packing would round whatever is derived from it and saved.
-    return dataset.drop_encoding()
+    arguments = dict(locals())
+    dataset, report = read_observations(arguments.pop("paths"), Options.parse(**arguments))
+    report.log([str(name) for name in dataset.data_vars])
+    return dataset
 
 
-def find_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
-    files: list[Path] = []
-    for entry in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = Path(entry).expanduser()
-        if path.exists() or glob.escape(str(path)) == str(path):
-            files.append(path)
-        elif matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207
-            files.extend(map(Path, matches))
+def read_observations(
+    paths: PathLike | Iterable[PathLike], options: Options
+) -> tuple[xr.Dataset, Report]:
+    """The Dataset, and an account of how it was read."""
+    files, report = find_files(paths), Report()
+    read = _read_all(files, options, report)
+    source = listing(files, 1)
+    for name in options.mentioned:
+        require_name(name, report.names, "variable", source)
+    # Files that hold none of the variables, or none of the period, have nothing to add.
+    useful = [c for c in read if _holds_wanted(c, options) and 0 not in c.sizes.values()]
+    if not useful:
+        what = f"within {dict(options.select)}" if options.select else "in it"
+        raise DataError(f"{source} has no data {what}.")
+    del read
+    contents = useful[0] if len(useful) == 1 else join(useful, options.memory)
+    _sort_by_time(contents, report)
+    select(contents, options.select)
+    finish(contents)
+    for name in options.variables or ():
+        if (own := find_name(name, contents.data)) and own != name:
+            contents.rename(own, name)
+            report.masked[name] = report.masked[own]
+    for key in [key for key in contents.attrs if key.startswith("mizzle_") or key == "coordinates"]:
+        del contents.attrs[key]
+    return contents.to_dataset(), report
+
+
+def _read_all(files: list[Path], options: Options, report: Report) -> list[Contents]:
+    """Each file's contents. Sizes are totalled first if the files so far suggest too much."""
+    read, used, measured = [], 0, False
+    for file in files:
+        if is_table(file):
+            contents = read_table_contents(file, options, report)
+            used += sum(variable.nbytes for variable in contents.variables.values())
+            require_room(used, options.memory, f"The files up to {file}")
         else:
-            raise DataError(f"No file matches {entry}.")
-    if not files:
-        raise DataError("No observation files were given.")
-    return list({file.resolve(): file for file in files}.values())
+            with open_netcdf(file, options, report) as opened:
+                used += opened.nbytes
+                if not measured and used / (len(read) + 1) * len(files) > options.memory / 2:
+                    require_room(_total_bytes(files, options), options.memory, listing(files, 1))
+                    measured = True
+                contents = opened.read()
+            tidy_points(contents, report)
+        standardise(contents, options, report)
+        read.append(contents)
+    return read
 
 
-def _read(
-    file: Path,
-    wanted: Sequence[str] | None,
-    units: Mapping[str, str],
-    count: int,
-    masked: Counter[str],
-) -> xr.Dataset:
-    with reading(file), xr.open_dataset(file, engine="netcdf4", decode_cf=False) as raw:
-        for name in units.keys() & raw.variables.keys():
-            raw[name].attrs["units"] = units[name]
-        dataset = xr.decode_cf(raw, decode_coords="all", decode_timedelta=False)
-        stamp = _time_stamp(dataset)
-        if stamp is not None:
-            dataset = dataset.set_coords(stamp)
-        if wanted is not None:
-            if not set(wanted) & set(dataset.variables):
-                raise DataError(
-                    f"There is no variable {wanted[0]!r} in {file}. "
-                    + choices(wanted[0], dataset.data_vars)
-                )
-            dataset = dataset[[name for name in wanted if name in dataset.variables]]
-        if dataset.nbytes * count > MAX_BYTES:
-            raise DataError(
-                f"The files hold about {dataset.nbytes * count / 2**30:.0f} GiB, and the limit is "
-                f"{MAX_BYTES // 2**30} GiB. Read fewer files, or name the variables that you need."
-            )
-        dataset = dataset.load()
-        for variable, array in dataset.data_vars.items():
-            dataset[variable], invalid = mask_invalid(array.variable, raw.variables[variable])
-            masked[str(variable)] += invalid
-    if stamp is None:
-        return dataset
-    # A file of one moment gains a time axis, so that one file and many have the same layout.
-    if "time" in dataset.variables:
-        return dataset.expand_dims(stamp)
-    return dataset.rename({stamp: "time"}).expand_dims("time")
+def _total_bytes(files: list[Path], options: Options) -> int:
+    total = 0
+    for file in files:
+        if is_table(file):
+            total += require_file(file).stat().st_size
+        else:
+            with open_netcdf(file, options, Report()) as opened:
+                total += opened.nbytes
+    return total
 
 
-def _time_dimension(dataset: xr.Dataset) -> str | None:
-    found = [
-        str(dim) for dim in dataset.dims if dim in dataset.coords and is_time(dim, dataset[dim])
-    ]
-    return max(found, key=lambda dim: claims_time(dim, dataset[dim]), default=None)
+def _holds_wanted(contents: Contents, options: Options) -> bool:
+    return any(
+        find_name(name, contents.variables) for name in options.variables or contents.variables
+    )
 
 
-def _time_stamp(dataset: xr.Dataset) -> str | None:
-    """The scalar that gives the time of a file with no time axis."""
-    along_an_axis = any(c.ndim == 1 and is_time(name, c) for name, c in dataset.coords.items())
-    if along_an_axis or "time" in dataset.dims:
-        return None
-    scalars = {str(name): v for name, v in dataset.variables.items() if v.ndim == 0}
-    dates = [name for name, variable in scalars.items() if holds_dates(variable)]
-    # Forecast files call their start "time", and mark the time of the data by its standard name.
-    for candidates in (
-        [name for name, v in scalars.items() if v.attrs.get("standard_name") == "time"],
-        [name for name, v in scalars.items() if claims_time(name, v) and name != "t"],
-        dates,
-    ):
-        if len(candidates) == 1:
-            return candidates[0]
-    return None
-
-
-def _join(datasets: list[xr.Dataset], files: list[Path]) -> xr.Dataset:
-    """Each variable joined along time, from whichever files hold it."""
-    time = _time_dimension(datasets[0])
-    groups: dict[frozenset[object], list[int]] = {}
-    for index, dataset in enumerate(datasets):
-        _check_same_grid(datasets[0], dataset, time, files[0], files[index])
-        fields = [n for n, array in dataset.data_vars.items() if time is None or time in array.dims]
-        groups.setdefault(frozenset(fields), []).append(index)
-    joined = [
-        _concatenate([datasets[i] for i in group], [files[i] for i in group], time)
-        for group in groups.values()
-    ]
-    try:
-        return xr.merge(joined, join="outer", compat="no_conflicts", combine_attrs="drop_conflicts")
-    except ValueError as error:
-        raise DataError(
-            f"These files disagree: {listing(files, 4)}. {str(error).split('. ')[0]}."
-        ) from None
-
-
-def _concatenate(datasets: list[xr.Dataset], files: list[Path], time: str | None) -> xr.Dataset:
-    if len(datasets) == 1:
-        return datasets[0]
-    if time is None:
-        raise DataError(
-            f"{files[0]} and {files[1]} hold the same variables, but no time to join them along. "
-            "Give each a time variable with standard_name = 'time'."
+def _sort_by_time(contents: Contents, report: Report) -> None:
+    if (time := contents.time) is None:
+        return
+    labels = contents.variables[time].data
+    index = pd.Index(labels)
+    if not index.is_monotonic_increasing:
+        contents.take(time, np.argsort(labels, kind="stable"))
+    if not index.is_unique:
+        advice = f" State its start and step, as in units = {{{time} = 'months since 1989-01'}}."
+        report.note(
+            f"{time!r} repeats the value {index[index.duplicated()][0]}, so it cannot be matched "
+            "with a model's times." + advice * (index.nunique() == 1)
         )
-    seen: dict[object, Path] = {}
-    for dataset, file in zip(datasets, files, strict=True):
-        for name in (time, *dataset.data_vars):
-            first, this = (d[name].attrs.get("units") for d in (datasets[0], dataset))
-            if first != this:
-                raise DataError(
-                    f"{name!r} is in {first!r} in {files[0]}, but in {this!r} in {file}."
-                )
-        for moment in dataset.get_index(time):
-            if seen.setdefault(moment, file) != file:
-                raise DataError(f"{seen[moment]} and {file} both hold the time {moment}.")
-    varying = [
-        name
-        for name, array in datasets[0].coords.items()
-        if array.ndim == 0 and is_time(name, array)
-    ]
-    try:
-        return xr.concat(
-            datasets,
-            time,
-            data_vars="minimal",
-            coords=varying or "minimal",
-            compat="override",
-            join="override",
-            combine_attrs="drop_conflicts",
-        )
-    except (ValueError, TypeError) as error:
-        raise DataError(f"Cannot join {listing(files, 4)} along {time!r}: {error}") from None
-
-
-def _check_same_grid(first: xr.Dataset, other: xr.Dataset, time: str | None, *files: Path) -> None:
-    if _time_dimension(other) != time:
-        raise DataError(f"{files[0]} and {files[1]} do not have the same time axis.")
-    for dim in (first.sizes.keys() & other.sizes.keys()) - {time}:
-        if first.sizes[dim] != other.sizes[dim]:
-            raise DataError(
-                f"{files[1]} is on another grid than {files[0]}: it has {other.sizes[dim]} points "
-                f"along {dim!r}, not {first.sizes[dim]}."
-            )
-    for name in first.coords.keys() & other.coords.keys():
-        ours, theirs = first.variables[name], other.variables[name]
-        if time in ours.dims or (ours.ndim == 0 and is_time(name, ours)) or ours.equals(theirs):
-            continue
-        numbers = ours.dtype.kind == theirs.dtype.kind == "f" and ours.shape == theirs.shape
-        if not (numbers and np.allclose(ours, theirs, rtol=2e-7, atol=0, equal_nan=True)):
-            raise DataError(f"{files[1]} is on another grid than {files[0]}: {name!r} differs.")

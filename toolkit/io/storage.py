@@ -5,11 +5,10 @@ import json
 import os
 import secrets
 import shutil
-import threading
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,12 +16,21 @@ import xarray as xr
 
 import mizzle
 from mizzle.errors import DataError
+from mizzle.io.formats import NETCDF_LOCK, reading
+from mizzle.io.paths import PathLike, check_writable
+
+__all__ = [
+    "NETCDF_LOCK",
+    "PathLike",
+    "check_writable",
+    "load",
+    "provenance",
+    "reading",
+    "replacing",
+    "save",
+]
 
 FORMAT_VERSION = 1
-PathLike: TypeAlias = str | os.PathLike[str]
-
-# The netCDF and HDF5 libraries crash when two threads are inside them at once.
-NETCDF_LOCK = threading.RLock()
 
 
 def provenance() -> dict[str, str]:
@@ -86,35 +94,6 @@ def load(path: PathLike) -> Any:
             "Upgrade mizzle."
         )
     return tree.to_dataset() if tree.attrs.pop("mizzle_container", None) == "Dataset" else tree
-
-
-@contextlib.contextmanager
-def reading(path: PathLike) -> Iterator[Path]:
-    """Hold the netCDF lock, and name the file in any error from reading it."""
-    file = Path(path).expanduser()
-    if not file.is_file():
-        raise DataError(
-            f"{path} is a folder, not a file." if file.is_dir() else f"There is no file {path}."
-        )
-    try:
-        with NETCDF_LOCK:
-            yield file
-    except DataError:
-        raise
-    except (OSError, ValueError, RuntimeError, OverflowError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise DataError(f"Cannot read {path} as netCDF: {reason}") from error
-
-
-def check_writable(path: PathLike) -> Path:
-    """The real location of `path`, or an error if a file cannot be put there."""
-    target = Path(path).expanduser().resolve()
-    if target.exists() and not target.is_file():
-        raise DataError(f"Cannot write {path}: it is not a regular file.")
-    folder = next(parent for parent in target.parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise DataError(f"Cannot write {path}: {folder} is not a folder that you can write to.")
-    return target
 
 
 @contextlib.contextmanager

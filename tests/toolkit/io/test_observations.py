@@ -90,7 +90,7 @@ def test_a_name_with_brackets_is_a_file_not_a_pattern(tmp_path):
         (frame(5, x=(0.0, 2.0)), "b.nc is on another grid.*'x' differs"),
         (frame(5, x=(0.0, 1.0, 2.0)), "b.nc is on another grid.*3 points"),
         (frame(0), "a.nc and .*b.nc both hold the time"),
-        (frame(5, units="inch"), "'mm' in .*a.nc, but in 'inch' in .*b.nc"),
+        (frame(5, units="K"), "'mm' in .*a.nc, but in 'K' in .*b.nc"),
     ],
 )
 def test_files_that_do_not_belong_together_are_named(tmp_path, other, message):

@@ -1,0 +1,185 @@
+"""Numbers and dates, as people and spreadsheets write them in text."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from mizzle.errors import DataError
+
+# Names a cell in an error, given its label in the Series.
+Where: TypeAlias = Callable[[Any], str]
+Texts: TypeAlias = "pd.Series[Any]"
+
+MISSING = frozenset(
+    spelling
+    for word in (
+        "", "-", "--", "---", "?", ".", "NA", "N/A", "NaN", "-NaN", "NaT", "<NA>", "null", "none",
+        "missing", "#N/A", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!", "#NV",
+        "\N{EN DASH}", "\N{EM DASH}",
+    )
+    for spelling in (word, word.lower(), word.upper(), word.title())
+)  # fmt: skip
+
+_NUMBER = re.compile(
+    r"[-+(]?((\d{1,3}([ .,']\d{3})+|\d+)([.,]\d*)?|[.,]\d+)([eEdD][-+]?\d+)?[-)]?|[-+]?inf(inity)?",
+    re.IGNORECASE,
+)
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_YEAR_FIRST = r"(\d{4})[-/. ](\d\d?)[-/. ](\d\d?)"
+_YEAR_LAST = r"(\d\d?)([-/.])(\d\d?)[-/.](\d{4}|\d\d)"
+_DATE = re.compile(
+    rf"(?:{_YEAR_FIRST}|{_YEAR_LAST}|\d{{4}}[-/](?:0[1-9]|1[0-2])|\d\d?/\d{{4}}|\d{{8}}(?=T)"
+    rf"|(?:\d{{1,4}}[-. ]+)?{_MONTH}[-, ]+(?:\d\d?[-, ]+)?\d{{2,4}})(?:[T _,]+\d.*)?",
+    re.IGNORECASE,
+)
+_GROUPED = {
+    ".": r"[-+]?[1-9]\d{0,2}(?:[ ,']\d{3})+(?:\.\d*)?",
+    ",": r"[-+]?[1-9]\d{0,2}(?:[ .']\d{3})+(?:,\d*)?",
+}
+_EITHER_WAY = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+
+
+def tidy(cell: str) -> str:
+    """`cell` without padding, typographic minus signs and wide digits."""
+    if cell.isascii():
+        return cell.strip()
+    plain = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").strip()
+    return plain if _NUMBER.fullmatch(plain) else cell.strip()
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def is_date(cell: str) -> bool:
+    return _DATE.fullmatch(cell) is not None
+
+
+def decimal_mark(cells: Texts, separator: str, where: Where) -> str:
+    """Whether the numbers `cells` have a decimal point or a decimal comma."""
+    unsure = cells.str.fullmatch(_EITHER_WAY)
+    sure = cells[~unsure & ~cells.str.fullmatch(r"[-+]?\d{1,3}(?:(?:,\d{3})+|(?:\.\d{3})+)")]
+    last_marks = set(sure.str.extract(r"([.,])[^.,]*$")[0].dropna())
+    commas = cells[unsure & cells.str.contains(",", regex=False)]
+    points = cells[unsure & cells.str.contains(".", regex=False)]
+    if "." in last_marks or not ("," in last_marks or len(commas)):
+        return "."
+    doubtful = commas if "," not in last_marks and separator != ";" else points
+    if len(doubtful) and not cells.str.contains(r"\.\d{3},").any():
+        raise DataError(
+            f"{where(doubtful.index[0])} holds {doubtful.iloc[0]!r}, which may have a decimal mark "
+            "or a thousands separator. State decimal = '.' or decimal = ','."
+        )
+    return ","
+
+
+def parse_numbers(cells: Texts, decimal: str, where: Where) -> "pd.Series[float]":
+    """Tidy `cells` as floats. Anything else is an error."""
+    plain = cells.str.replace(r"^\((.*)\)$|^(.*\d)-$", r"-\1\2", regex=True)
+    grouped = plain.str.fullmatch(_GROUPED[decimal])
+    plain = plain.mask(grouped, plain[grouped].str.replace(rf"[^-\d{decimal}]", "", regex=True))
+    wrong = ~cells.str.fullmatch(_NUMBER) | plain.str.contains(
+        r"[ ',()]" if decimal == "." else r"[ '.()]"
+    )
+    wrong |= plain.str.count(re.escape(decimal)) > 1
+    if wrong.any():
+        label = wrong.idxmax()
+        raise DataError(
+            f"{where(label)} holds {cells[label]!r}, which is not a number like the others. "
+            f"Correct it, or state missing = [{cells[label]!r}] if it marks a missing value."
+        )
+    numbers = [float(cell.replace(",", ".").lower().replace("d", "e")) for cell in plain]
+    return pd.Series(numbers, cells.index, dtype=np.float64)
+
+
+def parse_dates(
+    cells: Texts, where: Where, date_format: str | None = None, calendar: str | None = None
+) -> "pd.Series[Any]":
+    """Tidy `cells` as dates in UTC, or as cftime's dates of another `calendar`."""
+    if calendar not in (None, "standard", "gregorian", "proleptic_gregorian"):
+        return _calendar_dates(cells, where, date_format, str(calendar))
+    if date_format is not None:
+        dates = _try_dates(cells, date_format)
+    elif match := re.match(_YEAR_LAST + r"(?!\d)", cells.iloc[0]):
+        dates = _year_last_dates(cells, where, dotted=match[2] == ".", digits=len(match[4]))
+    else:
+        dates = _try_dates(cells, "ISO8601")
+        if dates.isna().any():
+            _require_full_year(cells, where, bool(re.search(r"\d{4}", cells.iloc[0])))
+            iso = cells.str.replace(rf"^{_YEAR_FIRST}[ _T]*", r"\1-\2-\3 ", regex=True)
+            dates = _try_dates(iso.str.replace(r"\s*(?:UTC|GMT)?$", "", regex=True), "ISO8601")
+            named = dates.isna() & cells.str.contains(rf"(?i){_MONTH}|^\d\d?/\d{{4}}$")
+            dates = dates.fillna(_try_dates(cells[named], "mixed")) if named.any() else dates
+    if dates.isna().any():
+        raise _not_a_date(cells, dates.isna().idxmax(), where)
+    return dates
+
+
+def _try_dates(cells: Texts, date_format: str, *, day_first: bool = False) -> "pd.Series[Any]":
+    try:
+        dates = pd.to_datetime(
+            cells, format=date_format, dayfirst=day_first, errors="coerce", utc=True
+        )
+    except (ValueError, re.error) as error:
+        raise DataError(f"Cannot use date_format = {date_format!r}: {error}.") from None
+    return dates.dt.tz_localize(None)
+
+
+def _year_last_dates(cells: Texts, where: Where, *, dotted: bool, digits: int) -> "pd.Series[Any]":
+    _require_full_year(cells, where, digits == 4)
+    readings = []
+    for order in (r"\4-\3-\1", r"\4-\1-\3")[: 1 if dotted else 2]:
+        iso = cells.str.replace(f"^{_YEAR_LAST}", order, regex=True)
+        twelve_hours = iso.str.contains(r"(?i)[ap]m$").any()
+        # Left to guess, pandas would swap a month of 13 with the day.
+        real = _try_dates(iso.str.extract(r"^([\d-]+)")[0], "%Y-%m-%d").notna()
+        readings.append(_try_dates(iso, "mixed" if twelve_hours else "ISO8601").where(real))
+    readings.sort(key=lambda dates: dates.isna().sum())
+    if len(readings) == 2 and readings[1].notna().all() and not readings[0].equals(readings[1]):
+        label = (readings[0] != readings[1]).idxmax()
+        raise DataError(
+            f"{where(label)} holds {cells[label]!r}, which may have the day or the month first. "
+            "State date_format = '%d/%m/%Y' or '%m/%d/%Y'."
+        )
+    return readings[0]
+
+
+def _require_full_year(cells: Texts, where: Where, has_one: bool) -> None:
+    if not has_one:
+        raise DataError(
+            f"{where(cells.index[0])} holds {cells.iloc[0]!r}, whose year is not written in full. "
+            "State how to read it, as in date_format = '%d/%m/%y'."
+        )
+
+
+def _calendar_dates(
+    cells: Texts, where: Where, date_format: str | None, calendar: str
+) -> "pd.Series[Any]":
+    import cftime
+
+    dates = {}
+    for label, cell in cells.drop_duplicates().items():
+        try:
+            if date_format:
+                dates[cell] = cftime.datetime.strptime(cell, date_format, calendar=calendar)
+            else:
+                parts = [int(part) for part in re.findall(r"\d+", cell)]
+                dates[cell] = cftime.datetime(
+                    *[*parts, 1][: max(len(parts), 3)][:6], calendar=calendar
+                )
+            # xarray takes only the subclasses, which num2date gives.
+            dates[cell] = cftime.num2date(0, f"days since {dates[cell]}", calendar)
+        except (ValueError, TypeError):
+            raise _not_a_date(cells, label, where) from None
+    return cells.astype(object).map(dates)
+
+
+def _not_a_date(cells: Texts, label: Any, where: Where) -> DataError:
+    return DataError(
+        f"{where(label)} holds {cells[label]!r}, which is not a date like the others. Correct it, "
+        "or state date_format, or a calendar such as '360_day'."
+    )

@@ -1,0 +1,265 @@
+"""Reading one netCDF file, and no more of it than is wanted.
+
+The netCDF4 library is called directly: a Dataset for each of many small files would cost several
+times as much as reading them.
+"""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from mizzle.errors import DataError, choices, listing
+from mizzle.io.calendars import is_dated
+from mizzle.io.contents import Contents
+from mizzle.io.decoding import Decoder
+from mizzle.io.flags import apply_flags, find_flags
+from mizzle.io.formats import reading
+from mizzle.io.masking import decoded_dtype
+from mizzle.io.names import find_name
+from mizzle.io.options import Options
+from mizzle.io.points import STATION_NAME
+from mizzle.io.report import Report
+from mizzle.io.roles import role_of
+from mizzle.io.selection import chosen
+
+_LINKS = ("coordinates", "bounds", "climatology", "grid_mapping", "cell_measures")
+_STRUCTURE = ("cf_role", "sample_dimension", "instance_dimension", "grid_mapping_name")
+
+
+@contextlib.contextmanager
+def open_netcdf(path: Path, options: Options, report: Report) -> Iterator["NetcdfFile"]:
+    import netCDF4
+
+    with reading(path) as file, netCDF4.Dataset(file) as root:
+        root.set_auto_maskandscale(False)
+        root.set_auto_chartostring(False)
+        yield NetcdfFile(path, root, options, report)
+
+
+class NetcdfFile:
+    """An open file. `nbytes` is known from its header and axes, before `read`."""
+
+    def __init__(self, path: Path, root: Any, options: Options, report: Report) -> None:
+        self.path, self.options, self.report = path, options, report
+        group = _find_group(root, path, options, report)
+        self.attrs = {**root.__dict__, **(group.__dict__ if group is not root else {})}
+        self.stored = _visible_variables(group)
+        self.dims = {name: variable.dimensions for name, variable in self.stored.items()}
+        self.bare_dims = {dim for dims in self.dims.values() for dim in dims} - self.dims.keys()
+        self.decoder = Decoder(path, [*self.stored, *self.bare_dims], options, report)
+        self.attributes = {name: variable.__dict__ for name, variable in self.stored.items()}
+        self._state_attributes()
+        self.flags = find_flags(self.attributes, options.good_flags)
+        self.coordinates = self._find_coordinates()
+        self.names = self._wanted(group)
+        self.axes = {n: self._decode(n, {}) for n in self.names if self.dims[n] == (n,)}
+        self.slices = self._slices()
+
+    @property
+    def nbytes(self) -> int:
+        total = 0
+        for name in self.names:
+            variable = self.stored[name]
+            sizes = zip(self.dims[name], variable.shape, strict=True)
+            count = math.prod(len(range(n)[self.slices.get(dim, slice(None))]) for dim, n in sizes)
+            numeric = getattr(variable.dtype, "kind", "O") in "fiu"
+            dtype = (
+                decoded_dtype(variable.dtype, self.attributes[name]) if numeric else np.dtype(int)
+            )
+            total += count * dtype.itemsize
+        return total
+
+    def read(self) -> Contents:
+        variables = {
+            name: self.axes[name][self.slices[name]] if name in self.slices
+            else self.axes[name] if name in self.axes
+            else self._decode(name, self.slices)
+            for name in self.names
+        }  # fmt: skip
+        contents = Contents(self.path, variables, self.coordinates & variables.keys(), self.attrs)
+        if "flags" not in self.options.ignore:
+            apply_flags(contents, self.flags, self.options, self.report)
+        for name in contents.data if self.options.variables else ():
+            if self.decoder.keys.get(name) not in (self.options.variables or ()):
+                contents.drop(name)
+        return contents
+
+    def _state_attributes(self) -> None:
+        # A dimension with no variable, such as that of WRF's or NCL's steps, counts from 0.
+        for dim in self.bare_dims:
+            if is_dated(self.options.units.get(self.decoder.keys.get(dim, ""))):
+                size = next(
+                    v.shape[v.dimensions.index(dim)]
+                    for v in self.stored.values()
+                    if dim in v.dimensions
+                )
+                self.stored[dim], self.dims[dim], self.attributes[dim] = np.arange(size), (dim,), {}
+        for name, attrs in self.attributes.items():
+            self.decoder.state(name, attrs)
+        for attrs in self.attributes.values():
+            bounds = self.attributes.get(str(attrs.get("bounds", attrs.get("climatology"))))
+            if bounds is not None and is_dated(attrs.get("units")):
+                bounds |= {key: attrs[key] for key in ("units", "calendar") if key in attrs}
+
+    def _find_coordinates(self) -> set[str]:
+        linked = str(self.attrs.get("coordinates", "")).split()
+        for attrs in self.attributes.values():
+            linked += [word for key in _LINKS for word in str(attrs.get(key, "")).split()]
+        found = set(linked) & self.stored.keys()
+        roles = {name: role_of(name, attrs) for name, attrs in self.attributes.items()}
+        most = max(map(len, self.dims.values()), default=0)
+        for name, attrs in self.attributes.items():
+            role, key, dims = roles[name], self.decoder.keys.get(name), self.dims[name]
+            if role in ("latitude", "longitude"):
+                # The latitude of a jet is data, and has no longitude beside it.
+                partners = [n for n in roles if roles[n] in {"latitude", "longitude"} - {role}]
+                is_label = role_of(name, {}) == role or any(self.dims[n] == dims for n in partners)
+            elif role == "level":
+                is_label = not dims or (len(dims) == 1 and name.startswith(("alt", "elev")))
+            else:
+                is_label = role == "time" or (role is not None and 0 < len(dims) < most)
+            is_label = is_label or STATION_NAME.fullmatch(name) is not None
+            is_label = is_label or (not dims and is_dated(attrs.get("units")))
+            if is_label and (role == "time" or key not in (self.options.variables or ())):
+                found.add(name)
+            if dims == (name,) or key in self.options.coordinates or attrs.keys() & _STRUCTURE:
+                found.add(name)
+        return found
+
+    def _wanted(self, group: Any) -> list[str]:
+        """The variables asked for, with their flags and coordinates, in the file's order."""
+        if self.options.variables is None:
+            return [name for name, variable in self.stored.items() if _is_plain(variable)]
+        wanted = {n for n in self.stored if self.decoder.keys.get(n) in self.options.variables}
+        if not wanted:
+            name = self.options.variables[0]
+            holders = [g.path for g in _groups(group) if find_name(name, g.variables)]
+            if holders:
+                raise DataError(
+                    f"{name!r} is in a group of {self.path}. State group = {holders[0][1:]!r}."
+                )
+        dims = {dim for name in wanted for dim in self.dims[name]}
+        ragged = any(key in attrs for attrs in self.attributes.values() for key in _STRUCTURE[1:3])
+        for name in self.coordinates:
+            own = self.dims[name][:-1] if self._is_text(name) else self.dims[name]
+            if ragged or set(own) <= dims or (self.stored[name].size == 1 and role_of(name, {})):
+                wanted.add(name)
+        wanted |= {str(self.attributes[name].get("bounds")) for name in wanted}
+        wanted |= {
+            flag for flag, judged in self.flags.items() if not judged or wanted & set(judged)
+        }
+        return [name for name in self.stored if name in wanted]
+
+    def _slices(self) -> dict[str, slice]:
+        """The stretch of each axis that holds what is selected."""
+        slices = {}
+        for key, wanted in self.options.select.items():
+            role = role_of(key, {})
+            alike = [n for n, axis in self.axes.items() if role and role_of(n, axis.attrs) == role]
+            name = find_name(key, self.stored) or (alike[0] if len(alike) == 1 else None)
+            if name in self.axes:
+                found = np.flatnonzero(chosen(name, self.axes[name], wanted))
+                if len(found) or role == "time":
+                    slices[name] = slice(found[0], found[-1] + 1) if len(found) else slice(0, 0)
+        return slices
+
+    def _decode(self, name: str, slices: dict[str, slice]) -> xr.Variable:
+        dims, attrs = self.dims[name], self.attributes[name]
+        where = tuple(slices.get(dim, slice(None)) for dim in dims)
+        stored = np.asarray(self.stored[name][where if slices else ...])
+        if stored.dtype.kind == "S":
+            stored, dims = _as_text(stored, dims, joined=self._is_text(name))
+        elif stored.dtype.kind == "O":
+            stored = stored.astype(str)
+        elif not stored.dtype.isnative:
+            stored = stored.astype(stored.dtype.newbyteorder("="))
+        # Stated units can only count steps if the file's own numbers do not tell them apart.
+        stated = self.decoder.keys.get(name) in self.options.units and is_dated(attrs["units"])
+        if stated and dims == (name,) and stored.size > 1 and (stored == stored[0]).all():
+            stored = np.arange(stored.size)
+        return self.decoder.decode(
+            name,
+            dims,
+            stored,
+            attrs,
+            is_data=name not in self.coordinates and name not in self.flags,
+            dated=name not in json.loads(self.attrs.get("mizzle_numbers", "[]")),
+        )
+
+    def _is_text(self, name: str) -> bool:
+        """Whether this is characters whose last dimension runs along a string."""
+
+        def is_characters(other: str) -> bool:
+            return bool(self.stored[other].dtype == np.dtype("S1"))
+
+        if not self.dims[name] or not is_characters(name):
+            return False
+        last = self.dims[name][-1]
+        return all(is_characters(other) for other, dims in self.dims.items() if last in dims)
+
+
+def _as_text(
+    characters: NDArray[Any], dims: tuple[str, ...], *, joined: bool
+) -> tuple[NDArray[np.str_], tuple[str, ...]]:
+    if joined and characters.size:
+        characters = np.ascontiguousarray(characters).view(f"S{characters.shape[-1]}")[..., 0]
+        dims = dims[:-1]
+    return np.asarray(np.char.strip(np.char.decode(characters, "utf-8", "replace"))), dims
+
+
+def _is_plain(variable: Any) -> bool:
+    """Compound and ragged types have no place in a Dataset of numbers."""
+    kind = type(getattr(variable, "datatype", None)).__name__
+    return variable.dtype is str or kind not in ("CompoundType", "VLType")
+
+
+def _groups(group: Any) -> Iterator[Any]:
+    """The groups below `group` that hold data."""
+    for child in group.groups.values():
+        if _has_data(child):
+            yield child
+        yield from _groups(child)
+
+
+def _has_data(group: Any) -> bool:
+    return any(v.dimensions not in ((name,), ()) for name, v in group.variables.items())
+
+
+def _find_group(root: Any, path: Path, options: Options, report: Report) -> Any:
+    groups = {group.path[1:]: group for group in _groups(root)}
+    if (name := (options.group or "").strip("/")) in groups:
+        return groups[name]
+    if name:
+        raise DataError(f"There is no group {name!r} with data in {path}. {choices(name, groups)}")
+    if not groups or options.group is not None:
+        return root
+    if _has_data(root):
+        report.note(f"The groups {listing(groups)} are not read. To read one, state `group`.")
+        return root
+    if len(groups) > 1:
+        raise DataError(
+            f"{path} keeps its data in groups: {listing(groups)}. State which to read, as in "
+            f"group = {next(iter(groups))!r}."
+        )
+    return next(iter(groups.values()))
+
+
+def _visible_variables(group: Any) -> dict[str, Any]:
+    """A group's variables, and the coordinates that it inherits."""
+    variables = dict(group.variables)
+    dims = {dim for variable in variables.values() for dim in variable.dimensions}
+    hidden = set(group.dimensions)
+    while (group := group.parent) is not None:
+        for name, variable in group.variables.items():
+            places = name in dims or role_of(name, variable.__dict__)
+            if places and name not in variables and set(variable.dimensions) <= dims - hidden:
+                variables[name] = variable
+        hidden |= set(group.dimensions)
+    return variables

@@ -1,0 +1,79 @@
+"""What the user can tell the reader that a file does not."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mizzle.errors import SettingsError, choices
+
+CHECKS = ("valid_range", "flags", "sentinels")
+
+
+def default_memory() -> int:
+    """A third of the machine's memory, since joining files copies them, and at most 8 GiB."""
+    known = "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ())
+    third = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 3 if known else 2**32
+    return min(third, 8 * 2**30)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `open_observations`, which describes them."""
+
+    variables: Sequence[str] | None = None
+    units: Mapping[str, str] = field(default_factory=dict)
+    select: Mapping[str, Any] = field(default_factory=dict)
+    time: str | None = None
+    calendar: str | None = None
+    coordinates: Sequence[str] = ()
+    group: str | None = None
+    missing: Mapping[str, Sequence[float | str]] = field(default_factory=dict)
+    valid_range: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    good_flags: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    ignore: Sequence[str] = ()
+    decimal: str | None = None
+    date_format: str | None = None
+    encoding: str = "utf-8-sig"
+    memory: int = field(default_factory=default_memory)
+
+    @classmethod
+    def parse(cls, **given: Any) -> "Options":
+        """Options from arguments that may be None, or one value where a list is meant."""
+        values = {name: value for name, value in given.items() if value is not None}
+        for name in values.keys() & {"variables", "coordinates", "ignore"}:
+            values[name] = as_list(values[name])
+        if not isinstance(values.get("missing", {}), Mapping):
+            values["missing"] = {"": values["missing"]}
+        for name in values.keys() & {"units", "select", "valid_range", "good_flags"}:
+            if not isinstance(values[name], Mapping):
+                raise SettingsError(f"{name} maps names to values, but is {values[name]!r}.")
+        for name in values.keys() & {"missing", "valid_range", "good_flags"}:
+            values[name] = {key: as_list(value) for key, value in values[name].items()}
+        return cls(**values)
+
+    def __post_init__(self) -> None:
+        for check in set(self.ignore) - set(CHECKS):
+            raise SettingsError(f"ignore cannot take {check!r}. {choices(check, CHECKS)}")
+        for name, limits in self.valid_range.items():
+            if len(limits) != 2 or any(isinstance(x, str) for x in limits) or limits[0] > limits[1]:
+                raise SettingsError(f"The valid_range of {name!r} is [low, high], not {limits}.")
+        if self.decimal not in (None, ".", ","):
+            raise SettingsError(f"decimal must be '.' or ',', not {self.decimal!r}.")
+        if self.variables is not None and not self.variables:
+            raise SettingsError("variables is empty. Name some, or leave it out to read them all.")
+
+    @property
+    def mentioned(self) -> list[str]:
+        """The names that must be in one of the files."""
+        named = [*(self.variables or ()), *self.units, *self.coordinates, *self.missing]
+        named += [*self.valid_range, *self.good_flags]
+        return [name for name in named if name] + ([self.time] if self.time_variable else [])
+
+    @property
+    def time_variable(self) -> str | None:
+        return None if "%" in (self.time or "%") else self.time
+
+
+def as_list(value: Any) -> list[Any]:
+    return [value] if isinstance(value, str) or not hasattr(value, "__iter__") else list(value)

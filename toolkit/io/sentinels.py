@@ -1,0 +1,34 @@
+"""Codes for "missing" that a file uses without declaring them."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_NINES = (99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999)
+_HUGE = (1e20, 1e30, 1e32, 1e33, 1e34, 1e35, 1e36, 1e37, 1e38, 9.96921e36, 9.999e20, 3.4028235e38)
+_CODES = np.array(
+    [-code for code in (*_NINES, *_HUGE, 32767, 32768, 9.99e8, 9.99e33)]
+    + [code for code in (*_NINES, *_HUGE) if code >= 999]
+)
+
+
+def find_sentinels(values: NDArray[Any], least: float = 0) -> list[float]:
+    """The customary codes, above `least` in size, that lie far outside the rest of `values`."""
+    found: list[float] = []
+    while values.size:
+        low, high = float(np.fmin.reduce(values, None)), float(np.fmax.reduce(values, None))
+        ends = [end for end in {low, high} if abs(end) > least and _is_code(end)]
+        if not ends:
+            break
+        found += ends
+        values = values[~np.isin(values, ends) & (values == values)]
+    if not values.size:
+        return [code for code in found if code <= -999 or abs(code) >= 1e20]
+    # Depths that run to -9999 m pass through it. A code stands apart.
+    gaps = {code: max(low - code, code - high) for code in found}
+    return [code for code in found if gaps[code] > max(high - low, abs(code) / 2)]
+
+
+def _is_code(value: float) -> bool:
+    return abs(value) >= 99 and bool((np.abs(_CODES - value) <= 2e-7 * abs(value)).any())
