@@ -29,6 +29,10 @@ def standardise(contents: Contents, options: Options, report: Report) -> None:
         _settle_position(contents, name)
     for dim in contents.sizes:
         _label_dimension(contents, dim)
+    _sort_axes(contents)
+
+
+def _sort_axes(contents: Contents) -> None:
     for dim in contents.sizes:
         if contents.is_axis(dim) and contents.role(dim) in ("latitude", "longitude", "y", "x"):
             _sort_axis(contents, dim)
@@ -36,6 +40,7 @@ def standardise(contents: Contents, options: Options, report: Report) -> None:
 
 def finish(contents: Contents) -> None:
     """The steps that need doing only once, on all the files together."""
+    _sort_axes(contents)  # A selection may cross the date line.
     _add_geographic(contents)
     bounds, time = contents.bounds.values(), contents.time or report_dimension(contents)
 

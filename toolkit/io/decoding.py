@@ -1,6 +1,8 @@
 """From a file's stored variables to values, dates and text, with what the user states."""
 
 import re
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,6 @@ from mizzle.io import cells
 from mizzle.io.calendars import decode_times, digit_units, is_dated
 from mizzle.io.contents import new_variable
 from mizzle.io.masking import STORAGE_ATTRIBUTES, Rules, decode
-from mizzle.io.names import find_name
 from mizzle.io.options import Options
 from mizzle.io.report import Report
 from mizzle.io.roles import role_of
@@ -21,21 +22,19 @@ from mizzle.io.units import parse_units
 _TEXT_TIME = re.compile(r"text_time|yyyy.mm.dd.*", re.IGNORECASE)
 
 
+@dataclass(frozen=True)
 class Decoder:
-    """Decodes the variables of one file, which has `names`."""
+    """Decodes the variables of one file. `options` have that file's spelling."""
 
-    def __init__(self, source: object, names: list[str], options: Options, report: Report) -> None:
-        self.source, self.options, self.report = source, options, report
-        report.names |= dict.fromkeys(names)
-        # The user's spelling of each name that the options mention.
-        self.keys = {find_name(key, names): key for key in options.mentioned}
+    source: Path
+    options: Options
+    report: Report
 
     def state(self, name: str, attrs: dict[str, Any]) -> None:
         """Correct `attrs` with what the user states."""
-        key = self.keys.get(name)
-        if key in self.options.units:
-            attrs["units"] = self.options.units[key]
-        if key is not None and key == self.options.time_variable:
+        if name in self.options.units:
+            attrs["units"] = self.options.units[name]
+        if name == self.options.time_variable:
             attrs["standard_name"] = "time"
         if self.options.calendar and (
             is_dated(attrs.get("units")) or role_of(name, attrs) == "time"
@@ -74,12 +73,12 @@ class Decoder:
         return new_variable(dims, values, kept)
 
     def _rules(self, name: str, *, is_data: bool, is_axis: bool) -> Rules:
-        options, key = self.options, self.keys.get(name, "")
-        stated = [*options.missing.get(key, ()), *(options.missing.get("", ()) if key else ())]
+        options = self.options
+        stated = [*options.missing.get(name, ()), *options.missing.get("", ())]
         least = np.inf if is_axis or "sentinels" in options.ignore else 0 if is_data else 998
         return Rules(
             [] if is_axis else [code for code in stated if not isinstance(code, str)],
-            options.valid_range.get(key),
+            options.valid_range.get(name),
             # Longitudes from 0 to 360 often sit beside a range of -180 to 180.
             use_declared_range=is_data and "valid_range" not in options.ignore,
             least_sentinel=least,
@@ -87,7 +86,7 @@ class Decoder:
 
     def _check_units(self, name: str, values: NDArray[Any], attrs: dict[str, Any]) -> None:
         units = attrs.get("units")
-        if self.keys.get(name) in self.options.units or not values.size:
+        if name in self.options.units or not values.size:
             return
         if not re.search(r"^C$|(?i:cel|deg.*c$|°C)", str(units)):
             return

@@ -40,7 +40,7 @@ def find_flags(
         subjects = [*judged.get(name, ()), *([subject] if subject else [])]
         if subjects and (subject or about_quality or "flag_meanings" in attrs):
             flags[name] = list(dict.fromkeys(subjects))
-        elif find_name(name, stated) or (about_quality and "flag_meanings" in attrs):
+        elif name in stated or (about_quality and "flag_meanings" in attrs):
             flags[name] = subjects or None
     return flags
 
@@ -59,10 +59,9 @@ def apply_flags(
             if set(flag.dims) == set(data[subject].dims)
             or (flags[name] and set(flag.dims) < set(data[subject].dims))
         ]
-        stated = find_name(name, options.good_flags)
         if not subjects:
             continue
-        good = options.good_flags[stated] if stated else None
+        good = options.good_flags.get(name)
         bad = _bad_values(name, flag.data, {**contents.attrs, **flag.attrs}, good, report)
         for subject in subjects if bad.any() else ():
             variable = contents.variables[subject]

@@ -47,13 +47,15 @@ class NetcdfFile:
     """An open file. `nbytes` is known from its header and axes, before `read`."""
 
     def __init__(self, path: Path, root: Any, options: Options, report: Report) -> None:
-        self.path, self.options, self.report = path, options, report
+        self.path, self.report = path, report
         group = _find_group(root, path, options, report)
         self.attrs = {**root.__dict__, **(group.__dict__ if group is not root else {})}
         self.stored = _visible_variables(group)
         self.dims = {name: variable.dimensions for name, variable in self.stored.items()}
         self.bare_dims = {dim for dims in self.dims.values() for dim in dims} - self.dims.keys()
-        self.decoder = Decoder(path, [*self.stored, *self.bare_dims], options, report)
+        report.names |= dict.fromkeys(known := [*self.stored, *self.bare_dims])
+        self.options = options = options.spelt_as(known)
+        self.decoder = Decoder(path, options, report)
         self.attributes = {name: variable.__dict__ for name, variable in self.stored.items()}
         self._state_attributes()
         self.flags = find_flags(self.attributes, options.good_flags)
@@ -87,14 +89,14 @@ class NetcdfFile:
         if "flags" not in self.options.ignore:
             apply_flags(contents, self.flags, self.options, self.report)
         for name in contents.data if self.options.variables else ():
-            if self.decoder.keys.get(name) not in (self.options.variables or ()):
+            if name not in (self.options.variables or ()):
                 contents.drop(name)
         return contents
 
     def _state_attributes(self) -> None:
         # A dimension with no variable, such as that of WRF's or NCL's steps, counts from 0.
         for dim in self.bare_dims:
-            if is_dated(self.options.units.get(self.decoder.keys.get(dim, ""))):
+            if is_dated(self.options.units.get(dim)):
                 size = next(
                     v.shape[v.dimensions.index(dim)]
                     for v in self.stored.values()
@@ -116,7 +118,7 @@ class NetcdfFile:
         roles = {name: role_of(name, attrs) for name, attrs in self.attributes.items()}
         most = max(map(len, self.dims.values()), default=0)
         for name, attrs in self.attributes.items():
-            role, key, dims = roles[name], self.decoder.keys.get(name), self.dims[name]
+            role, dims = roles[name], self.dims[name]
             if role in ("latitude", "longitude"):
                 # The latitude of a jet is data, and has no longitude beside it.
                 partners = [n for n in roles if roles[n] in {"latitude", "longitude"} - {role}]
@@ -127,9 +129,9 @@ class NetcdfFile:
                 is_label = role == "time" or (role is not None and 0 < len(dims) < most)
             is_label = is_label or STATION_NAME.fullmatch(name) is not None
             is_label = is_label or (not dims and is_dated(attrs.get("units")))
-            if is_label and (role == "time" or key not in (self.options.variables or ())):
+            if is_label and (role == "time" or name not in (self.options.variables or ())):
                 found.add(name)
-            if dims == (name,) or key in self.options.coordinates or attrs.keys() & _STRUCTURE:
+            if dims == (name,) or name in self.options.coordinates or attrs.keys() & _STRUCTURE:
                 found.add(name)
         return found
 
@@ -137,7 +139,7 @@ class NetcdfFile:
         """The variables asked for, with their flags and coordinates, in the file's order."""
         if self.options.variables is None:
             return [name for name, variable in self.stored.items() if _is_plain(variable)]
-        wanted = {n for n in self.stored if self.decoder.keys.get(n) in self.options.variables}
+        wanted = {n for n in self.stored if n in self.options.variables}
         if not wanted:
             name = self.options.variables[0]
             holders = [g.path for g in _groups(group) if find_name(name, g.variables)]
@@ -181,7 +183,7 @@ class NetcdfFile:
         elif not stored.dtype.isnative:
             stored = stored.astype(stored.dtype.newbyteorder("="))
         # Stated units can only count steps if the file's own numbers do not tell them apart.
-        stated = self.decoder.keys.get(name) in self.options.units and is_dated(attrs["units"])
+        stated = name in self.options.units and is_dated(attrs["units"])
         if stated and dims == (name,) and stored.size > 1 and (stored == stored[0]).all():
             stored = np.arange(stored.size)
         return self.decoder.decode(

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mizzle.errors import SettingsError, choices
+from mizzle.io.names import find_name
 
 CHECKS = ("valid_range", "flags", "sentinels")
 
@@ -62,6 +63,18 @@ class Options:
             raise SettingsError(f"decimal must be '.' or ',', not {self.decimal!r}.")
         if self.variables is not None and not self.variables:
             raise SettingsError("variables is empty. Name some, or leave it out to read them all.")
+
+    def spelt_as(self, names: Sequence[str]) -> "Options":
+        """These options with each name as it is among a file's `names`, whatever its case."""
+        spelling = {name: find_name(name, names) or name for name in self.mentioned}
+        if all(name == own for name, own in spelling.items()):
+            return self
+        changes: dict[str, Any] = {"time": spelling.get(self.time or "", self.time)}
+        for key in ("variables", "coordinates"):
+            changes[key] = getattr(self, key) and [spelling[name] for name in getattr(self, key)]
+        for key in ("units", "missing", "valid_range", "good_flags"):
+            changes[key] = {spelling.get(n, n): value for n, value in getattr(self, key).items()}
+        return replace(self, **changes)
 
     @property
     def mentioned(self) -> list[str]:

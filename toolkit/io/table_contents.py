@@ -38,7 +38,9 @@ def read_table_contents(path: Path, options: Options, report: Report) -> Content
     table = _stack_months(
         table[[name for name in table if table[name].notna().any() or options.variables]], options
     )
-    decoder = Decoder(path, list(table), options, report)
+    report.names |= dict.fromkeys(table)
+    options = options.spelt_as(list(table))
+    decoder = Decoder(path, options, report)
     attributes = {name: {"units": units[name]} if name in units else {} for name in table}
     flags = find_flags(attributes, options.good_flags)
     contents = Contents(path, {}, set(), {})
@@ -47,7 +49,7 @@ def read_table_contents(path: Path, options: Options, report: Report) -> Content
         values = _as_array(table[name])
         is_label = values.dtype.kind not in "fiub" or _part(name) is not None
         is_label = is_label or role_of(name, attrs) in ("time", "latitude", "longitude")
-        is_label = is_label or decoder.keys.get(name) in options.coordinates
+        is_label = is_label or name in options.coordinates
         is_data = not is_label and name not in flags
         contents.variables[name] = decoder.decode(name, (ROW,), values, attrs, is_data=is_data)
         contents.coordinates |= (
@@ -56,8 +58,8 @@ def read_table_contents(path: Path, options: Options, report: Report) -> Content
     if "flags" not in options.ignore:
         apply_flags(contents, flags, options, report)
     _assemble_time(contents, options)
-    stated = [name for name in contents.variables if decoder.keys.get(name) in options.coordinates]
-    wanted = [name for name in contents.data if decoder.keys.get(name) in (options.variables or ())]
+    stated = [name for name in contents.variables if name in options.coordinates]
+    wanted = [name for name in contents.data if name in (options.variables or ())]
     spare = [
         n for n in contents.data if n not in wanted and (contents.role(n) or _COUNTERS.fullmatch(n))
     ]
