@@ -164,12 +164,12 @@ class BarotropicVorticity(SpectralDynamics):
     def stability_limit(self, state: State, params: State) -> tuple[float, str] | None:
         winds = self.diagnose(state, params, 0.0)
         speed = float(torch.hypot(winds["u"], winds["v"]).max())
-        if params["drag"] > 0:
-            speed = max(speed, abs(float(params["jet_speed"])))
-        waves = self._sphere.truncation
+        rotation, shortest = abs(float(params["rotation"])), self._sphere.truncation
+        # The wind turns the shortest wave fastest, and the planet's rotation the longest.
+        degree = max((1, shortest), key=lambda n: speed * n / RADIUS + 2 * rotation / (n + 1))
         frequencies = {
-            f"winds of up to {speed:.3g} m s-1 at truncation {waves}": speed * waves / RADIUS,
-            "the longest Rossby wave": abs(float(params["rotation"])),
+            f"winds of up to {speed:.3g} m s-1 at truncation {shortest}": speed * degree / RADIUS,
+            "the longest Rossby wave": 2 * rotation / (degree + 1),
         }
         return longest_step(frequencies, {})
 

@@ -2,24 +2,30 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, view_as_real
 
+from mizzle.models.barotropic.products import by_order
+
+_quadrature = functools.cache(np.polynomial.legendre.leggauss)
+
 
 @dataclass(frozen=True)
 class Harmonics:
-    """Tables over (order, degree, latitude). Those named `east` still lack a factor of i."""
+    """Tables for a sphere. A pair of fields is joined along latitude, to share one transform."""
 
+    # Over (order, degree, latitude).
     value: Tensor
-    north: Tensor
-    east: Tensor
-    east_north: Tensor
-    stretch: Tensor
-    # Each latitude's share of the area, as a column.
+    wind: Tensor
+    strain: Tensor
+    # Columns over latitude: its share of the area, and 1 then i for a pair's eastward derivative.
     area: Tensor
+    turn: Tensor
+    turned_area: Tensor
     # Over (order, degree, 1), like a spectrum.
     order: Tensor
     laplacian: Tensor
@@ -46,7 +52,7 @@ class Sphere:
 
     @property
     def latitudes(self) -> NDArray[np.float64]:
-        return np.degrees(np.arcsin(np.polynomial.legendre.leggauss(self.rows)[0]))
+        return np.degrees(np.arcsin(_quadrature(self.rows)[0]))
 
     @property
     def longitudes(self) -> NDArray[np.float64]:
@@ -57,21 +63,22 @@ class Sphere:
         return _harmonics(self, like.dtype, like.device)
 
     def analyse(self, field: Tensor) -> Tensor:
-        return self._project(field, self.harmonics(field).value)
+        tables = self.harmonics(field)
+        return self._project(field, tables.value, tables.area)
 
     def synthesise(self, spectrum: Tensor) -> Tensor:
-        return self._sum(spectrum, self.harmonics(spectrum).value)
+        return self._on_grid(_waves(spectrum, self.harmonics(spectrum).value))
 
     def winds(self, streamfunction: Tensor) -> tuple[Tensor, Tensor]:
         """The eastward and northward wind on the grid, from a streamfunction's spectrum."""
         tables = self.harmonics(streamfunction)
-        u = self._sum(-streamfunction, tables.north)
-        return u, self._sum(times_i(streamfunction), tables.east)
+        u, v = self._on_grid(_waves(streamfunction, tables.wind) * tables.turn).chunk(2, -2)
+        return u, v
 
     def curl(self, u: Tensor, v: Tensor) -> Tensor:
         """The spectrum of a wind's vorticity."""
         tables = self.harmonics(u)
-        return self._project(u, tables.north) + times_i(self._project(v, tables.east))
+        return self._project(torch.cat([-u, v], -2), tables.wind, tables.turned_area)
 
     def self_advection(self, u: Tensor, v: Tensor) -> Tensor:
         """The spectrum of -(u, v) . grad(vorticity), for a wind without divergence.
@@ -80,20 +87,21 @@ class Sphere:
         of the wind, and saves taking the vorticity to the grid.
         """
         tables = self.harmonics(u)
-        shear = self._project(torch.addcmul(v * v, u, u, value=-1), tables.east_north)
-        return times_i(shear) - self._project(u * v, tables.stretch)
+        stress = torch.cat([u * v, torch.addcmul(v * v, u, u, value=-1)], -2)
+        return self._project(stress, tables.strain, tables.turned_area)
 
-    def _project(self, field: Tensor, table: Tensor) -> Tensor:
-        waves = torch.fft.rfft(field * self.harmonics(field).area, norm="forward")
-        kept = view_as_real(waves)[..., : self.truncation + 1, :]
-        return torch.einsum("...jmc,mnj->...mnc", kept, table)
+    def _project(self, field: Tensor, table: Tensor, weights: Tensor) -> Tensor:
+        waves = torch.fft.rfft(field, norm="forward")[..., : self.truncation + 1] * weights
+        return by_order(view_as_real(waves).movedim(-3, -1), table.mT).mT.contiguous()
 
-    def _sum(self, spectrum: Tensor, table: Tensor) -> Tensor:
-        waves = torch.einsum("...mnc,mnj->...jmc", spectrum, table)
-        field: Tensor = torch.fft.irfft(
-            torch.complex(*waves.unbind(-1)), 2 * self.rows, norm="forward"
-        )
+    def _on_grid(self, waves: Tensor) -> Tensor:
+        field: Tensor = torch.fft.irfft(waves, 2 * self.rows, norm="forward")
         return field
+
+
+def _waves(spectrum: Tensor, table: Tensor) -> Tensor:
+    """The Fourier coefficients at each latitude."""
+    return torch.complex(*by_order(spectrum.mT, table).unbind(-2)).mT
 
 
 def times_i(spectrum: Tensor) -> Tensor:
@@ -102,29 +110,37 @@ def times_i(spectrum: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=4)
+@torch.inference_mode(False)
 def _harmonics(sphere: Sphere, dtype: torch.dtype, device: torch.device) -> Harmonics:
-    sine, weights = np.polynomial.legendre.leggauss(sphere.rows)
+    sine, weights = _quadrature(sphere.rows)
     cosine = np.sqrt(1 - sine**2)
     value, north = _legendre(sphere.truncation, sine, cosine)
     order = np.arange(sphere.truncation + 1.0)[:, None, None]
     degree = order.swapaxes(0, 1)
     laplacian = -degree * (degree + 1) * (degree >= order)
     east, tangent = order * value / cosine, sine / cosine
-    tables = {
-        "value": value,
-        "north": north,
-        "east": east,
-        "east_north": order * north / cosine + tangent * east,
-        # The second derivative eastward, less that northward.
-        "stretch": -2 * (order * east / cosine + tangent * north) - laplacian * value,
-        "area": weights[:, None] / 2,
-        "order": order,
-        "laplacian": laplacian,
-        "inverse_laplacian": (laplacian < 0) / np.minimum(laplacian, -1),
-    }
-    # High orders all but vanish near the poles, and denormal numbers are slow.
-    flushed = {name: np.where(np.abs(table) < 1e-18, 0.0, table) for name, table in tables.items()}
-    return Harmonics(**{k: torch.from_numpy(v).to(device, dtype) for k, v in flushed.items()})
+    east_north = order * north / cosine + tangent * east
+    # The second derivative northward, less that eastward.
+    stretch = 2 * (order * east / cosine + tangent * north) + laplacian * value
+    area, turn = weights[:, None] / 2, np.repeat([1, 1j], sphere.rows)[:, None]
+
+    def placed(*parts: NDArray[Any]) -> Tensor:
+        joined = np.concatenate(parts, -1)
+        # High orders all but vanish near the poles, and denormal numbers are slow.
+        table = torch.from_numpy(np.where(np.abs(joined) < 1e-18, 0, joined))
+        return table.to(device, dtype.to_complex() if table.is_complex() else dtype)
+
+    return Harmonics(
+        value=placed(value),
+        wind=placed(-north, east),
+        strain=placed(stretch, east_north),
+        area=placed(area),
+        turn=placed(turn),
+        turned_area=placed(turn * np.tile(area, (2, 1))),
+        order=placed(order),
+        laplacian=placed(laplacian),
+        inverse_laplacian=placed((laplacian < 0) / np.minimum(laplacian, -1)),
+    )
 
 
 def _legendre(

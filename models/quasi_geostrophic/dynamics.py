@@ -170,10 +170,6 @@ class QuasiGeostrophic(SpectralDynamics):
         coefficients, dx = self.coefficients(params), self._plane.spacing[1]
         _, u, v = self._flow(view_as_real(self._plane.analyse(state["q"])), coefficients)
         eddies = float(torch.hypot(u - coefficients["wind"], v).max()) * dx
-        # A quiet start must not pass for stable. This fits the peaks of runs at equilibrium.
-        shear = abs(p["upper_wind"] - p["lower_wind"])
-        rossby_speed = max(p["beta"] * p["deformation_radius"] ** 2, 1e-30)
-        eddies = max(eddies, shear * min(2.4 * shear / rossby_speed, 10))
         wind, spacing = max(abs(p["upper_wind"]), abs(p["lower_wind"])), min(self._plane.spacing)
         # A wave soon leaves an eddy's narrow peak, and the filter holds down the shortest waves.
         crossings = (wind + 0.7 * eddies) / spacing

@@ -57,6 +57,7 @@ class Plane:
 
 
 @functools.lru_cache(maxsize=8)
+@torch.inference_mode(False)
 def _waves(plane: Plane, dtype: torch.dtype, device: torch.device) -> Waves:
     (rows, columns), (dy, dx) = plane.shape, plane.spacing
     turns_y, turns_x = np.meshgrid(np.fft.fftfreq(rows), np.fft.rfftfreq(columns), indexing="xy")

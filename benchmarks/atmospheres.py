@@ -1,0 +1,141 @@
+"""The spectral atmospheres on one thread, beside pyqg. See docs/benchmarks/atmospheres.md."""
+
+import argparse
+import os
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mizzle.execution.tensors import Placement
+from mizzle.models import BarotropicVorticity, QuasiGeostrophic
+from mizzle.models.quasi_geostrophic.parameters import PYQG
+
+PEER = Path(__file__).parent / "peers" / "pyqg_runs.py"
+DTYPES = (torch.float64, torch.float32)
+REPEATS = 5
+STEPS_A_YEAR = 4380
+
+
+def pyqg(python, *words):
+    command = [python, PEER, *map(str, words)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    return subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
+
+
+def ocean(size):
+    return QuasiGeostrophic(size, 1e6, dt=7200 * 64 / size)
+
+
+def starts(model, params, members, seed=0):
+    generator, params = torch.Generator().manual_seed(seed), model.complete(params)
+    states = [model.initial_state(params, generator) for _ in range(members)]
+    return {name: torch.stack([state[name] for state in states]) for name in model.variables}
+
+
+def milliseconds(model, params, members, steps, dtype, gradient=False):
+    """CPU time for a member and step, with the run's start and end."""
+    with Placement(dtype).active(), torch.set_grad_enabled(gradient):
+        state = {n: v.requires_grad_(gradient) for n, v in starts(model, params, members).items()}
+        start = time.process_time()
+        end = model.advance(state, params, 0, steps * model.dt)
+        total = sum(field.square().sum() for field in end.values())
+        if gradient:
+            total.backward()
+        seconds = time.process_time() - start
+    assert total.isfinite()
+    return 1e3 * seconds / steps / members
+
+
+def timings(python):
+    print("| Grid | Members | pyqg, ms | float64, ms | Ratio | float32, ms | Ratio |")
+    print("|---|---|---|---|---|---|---|")
+    for size, members, steps in (
+        (64, 32, 150),
+        (64, 1, 1000),
+        (32, 32, 300),
+        (96, 8, 150),
+        (256, 2, 100),
+    ):
+        model, rounds = ocean(size), []
+        for _ in range(REPEATS):
+            theirs = 1e3 * float(pyqg(python, "time", size, model.dt, 6_000_000 // size**2))
+            rounds.append([theirs, *(milliseconds(model, PYQG, members, steps, d) for d in DTYPES)])
+        theirs, *ours = np.min(rounds, axis=0)
+        cells = " | ".join(f"{value:.3f} | {value / theirs:.2f}" for value in ours)
+        print(f"| {size} by {size} | {members} | {theirs:.3f} | {cells} |", flush=True)
+
+    print("\n| Model | Members | float64, ms | float32, ms | With the gradient, float64, ms |")
+    print("|---|---|---|---|---|")
+    for name, model, members in (
+        ("Two layers and cloud, 64 by 64", QuasiGeostrophic(cloud=True), 16),
+        ("Barotropic, T42", BarotropicVorticity(), 1),
+        ("Barotropic, T42", BarotropicVorticity(), 16),
+        ("Barotropic, T85", BarotropicVorticity(85), 4),
+    ):
+        cases = [(dtype, False) for dtype in DTYPES] + [(torch.float64, True)]
+        best = [min(milliseconds(model, {}, members, 60, *c) for _ in range(3)) for c in cases]
+        print(f"| {name} | {members} | " + " | ".join(f"{b:.3f}" for b in best) + " |", flush=True)
+
+
+def climate(model, q):
+    """Each member's statistics, from q over (member, time, layer, y, x)."""
+    fields = model.diagnose({"q": q}, model.complete(PYQG), 0.0)
+    u, v, psi = fields["u"], fields["v"], fields["streamfunction"]
+    u = u - u.mean(dim=(-2, -1), keepdim=True)
+    energy, zonal = (u**2 + v**2) / 2, u.mean(-1, keepdim=True) ** 2 / 2
+    waves = torch.fft.fftfreq(q.shape[-1], 1 / q.shape[-1])
+    wavenumber = torch.hypot(waves[:, None], waves)
+    power = sum(torch.fft.fft2(w[:, :, 0], norm="ortho").abs() ** 2 / 2 for w in (u, v))
+    statistics = {
+        "Upper kinetic energy, m2 s-2": energy[:, :, 0],
+        "Lower kinetic energy, m2 s-2": energy[:, :, 1],
+        "Upper energy of the zonal mean, m2 s-2": zonal[:, :, 0],
+        "Upper potential enstrophy, s-2": q[:, :, 0] ** 2 / 2,
+        "Lower potential enstrophy, s-2": q[:, :, 1] ** 2 / 2,
+        "Upper flux of potential vorticity, m s-2": (v * q)[:, :, 0],
+        "Variance of the baroclinic streamfunction, m4 s-2": psi.diff(dim=2)[:, :, 0] ** 2,
+    }
+    for low, high in (1, 4), (4, 8), (8, 16), (16, 24):
+        band = (wavenumber >= low) & (wavenumber < high)
+        statistics[f"Upper energy at {low} to under {high} waves, m2 s-2"] = power * band
+    return {name: values.mean(dim=(1, 2, 3)).numpy() for name, values in statistics.items()}
+
+
+def statistics(python, members):
+    """Ten years after five of spin-up. The runs are independent, which gives the errors."""
+    model = ocean(64)
+    steps = np.arange(5 * STEPS_A_YEAR, 15 * STEPS_A_YEAR, 365)
+    with tempfile.TemporaryDirectory() as folder:
+        start, out = Path(folder, "start.npy"), Path(folder, "out.npy")
+        np.save(start, starts(model, PYQG, members, seed=1)["q"].numpy())
+        pyqg(python, "run", start, out, model.dt, *steps)
+        climates = [climate(model, torch.from_numpy(np.load(out)))]
+    for seed, dtype in enumerate(DTYPES, 2):
+        with Placement(dtype).active(), torch.no_grad():
+            run = model.rollout(starts(model, PYQG, members, seed), PYQG, [0, *steps * model.dt])
+        climates.append(climate(model, run["q"][1:].transpose(0, 1).double()))
+    print("| Statistic | pyqg | Its error | float64 | z | float32 | z |\n" + "|---" * 7 + "|")
+    for name in climates[0]:
+        means = [c[name].mean() for c in climates]
+        errors = [c[name].std(ddof=1) / np.sqrt(members) for c in climates]
+        cells = " | ".join(
+            f"{mean / means[0] - 1:+.1%} | {(mean - means[0]) / np.hypot(error, errors[0]):+.1f}"
+            for mean, error in zip(means[1:], errors[1:], strict=True)
+        )
+        print(f"| {name} | {means[0]:.4g} | {errors[0] / abs(means[0]):.1%} | {cells} |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python", help="an interpreter that has pyqg")
+    parser.add_argument("--statistics", type=int, metavar="RUNS", help="compare climates instead")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    if arguments.statistics:
+        statistics(arguments.python, arguments.statistics)
+    else:
+        timings(arguments.python)
