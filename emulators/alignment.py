@@ -1,0 +1,76 @@
+"""Laying other arrays, such as observations and weights, over an output's cells by label."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+
+from mizzle.emulators.tables import as_numbers
+from mizzle.errors import DataError
+from mizzle.io.units import convert
+from mizzle.program.labels import Axes
+
+
+def _is_angle(
+    coordinate: xr.DataArray, names: tuple[str, ...], directions: tuple[str, ...]
+) -> bool:
+    units = str(coordinate.attrs.get("units", "")).lower()
+    named = str(coordinate.name).lower() in names and units.startswith("deg") == bool(units)
+    return named or (units.startswith("degree") and units.endswith(directions))
+
+
+def is_latitude(coordinate: xr.DataArray) -> bool:
+    return _is_angle(coordinate, ("lat", "latitude", "rlat"), ("north", "_n", "sn"))
+
+
+def is_longitude(coordinate: xr.DataArray) -> bool:
+    return _is_angle(coordinate, ("lon", "longitude", "rlon"), ("east", "_e", "se"))
+
+
+def in_units_of(given: Any, frame: xr.DataArray, what: str, *, difference: bool = False) -> Any:
+    """`given` converted to the units of `frame`, where both have some."""
+    ours, theirs = frame.attrs.get("units"), getattr(given, "attrs", {}).get("units")
+    if not isinstance(given, xr.DataArray) or not ours or not theirs or ours == theirs:
+        return given
+    values = as_numbers(given.to_numpy(), what)
+    return given.copy(data=convert(values, str(theirs), str(ours), what, difference=difference))
+
+
+def spread_over(
+    given: Any, frame: xr.DataArray, what: str, *, repeat: bool = True
+) -> NDArray[np.float64]:
+    """`given` in the shape of `frame`, with NaN at labels that it lacks.
+
+    With `repeat`, it may lack whole dimensions, and is the same along those.
+    """
+    if isinstance(given, pd.Series) and frame.ndim == 1:
+        labelled = not isinstance(given.index, pd.RangeIndex)
+        given = xr.DataArray(given.to_numpy(), [given.index] if labelled else None, frame.dims)
+    if not isinstance(given, xr.DataArray):
+        values = as_numbers(given, what)
+        if values.shape != frame.shape and not (values.size == 1 and (repeat or frame.size == 1)):
+            raise DataError(f"{what} has shape {values.shape}, and the output has {frame.shape}.")
+        return np.broadcast_to(
+            values.reshape(() if values.size == 1 else frame.shape), frame.shape
+        ).copy()
+
+    given = given.squeeze(
+        [d for d, size in given.sizes.items() if size == 1 and d not in frame.dims]
+    )
+    dims = [str(dim) for dim in frame.dims if dim in given.dims]
+    if len(dims) < given.ndim or (not repeat and len(dims) < frame.ndim):
+        raise DataError(
+            f"{what} has the dimensions {given.dims}, and the output has {frame.dims}. Rename "
+            "them, or relate the two with an observation operator."
+        )
+    for dim in dims:
+        if dim in frame.indexes and dim in given.indexes and is_longitude(frame[dim]):
+            turns = np.floor((given[dim].to_numpy() - float(frame[dim].min()) + 1e-3) / 360)
+            given = given.assign_coords({dim: given[dim].to_numpy() - 360 * turns})
+    axes = Axes()
+    axes.declare({d: frame[d] if d in frame.indexes else frame.sizes[d] for d in dims}, what)
+    values = axes.align(given, dims, what, gaps=True)
+    values = values.reshape([frame.sizes[dim] if dim in dims else 1 for dim in frame.dims])
+    return np.broadcast_to(values, frame.shape).copy()

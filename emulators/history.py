@@ -1,0 +1,253 @@
+"""History matching: ruling out the parameters that cannot give what was observed."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mizzle.emulators.comparison import Comparison, Reduced, standardise
+from mizzle.emulators.covariance import in_cache
+from mizzle.emulators.designs import farthest_apart, latin_points, require_count
+from mizzle.emulators.distribution import Likelihood
+from mizzle.emulators.emulator import Emulator, fitted
+from mizzle.emulators.observed import comparisons, grouped, read_observations
+from mizzle.emulators.priors import GivenPriors, Priors
+from mizzle.errors import DataError, SettingsError
+from mizzle.execution.random import Key
+
+_BATCH, _MOST_TRIES = 2**14, 2**21
+Test = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class _Wave:
+    """Each test gives one implausibility for each point of the emulator's unit cube."""
+
+    emulator: Emulator
+    tests: tuple[Test, ...]
+    cutoff: float
+    tolerate: int
+
+    def implausibility(self, unit: Tensor) -> Tensor:
+        scores = torch.stack([test(unit) for test in self.tests], 1).nan_to_num(math.inf, math.inf)
+        worst = scores.topk(self.tolerate + 1, 1).values[:, -1]
+        failures = self.emulator.failures
+        return worst if failures is None else worst.masked_fill(failures.likely(unit), math.inf)
+
+    @cached_property
+    def _strictest_first(self) -> list[Test]:
+        inputs = self.emulator.inputs
+        unit = inputs.unit(inputs.design[:256])
+        return sorted(self.tests, key=lambda test: -int((test(unit) > self.cutoff).sum()))
+
+    def plausible(self, unit: Tensor) -> Tensor:
+        """A point that is ruled out is put to no further test."""
+        strikes = torch.zeros(len(unit), dtype=torch.int64, device=unit.device)
+        for test in self._strictest_first:
+            rows = torch.nonzero(strikes <= self.tolerate)[:, 0]
+            strikes[rows] += ~(test(unit[rows]) <= self.cutoff)
+        alive = strikes <= self.tolerate
+        if self.emulator.failures is not None:
+            alive[alive.clone()] = ~self.emulator.failures.likely(unit[alive])
+        return alive
+
+
+class HistoryMatch:
+    """The parameters not yet ruled out by `observations`.
+
+    A number's implausibility is its distance from the observation, in standard deviations of the
+    emulator's error, `error` and `discrepancy` together. A field has one, from its Mahalanobis
+    distance. A wave rules a point out if more than `tolerate` of them pass `cutoff`, or if the
+    simulator would probably fail there. Other arguments are as for `Calibration`.
+    """
+
+    def __init__(
+        self,
+        observations: Any,
+        priors: GivenPriors | None = None,
+        *,
+        error: Any = None,
+        discrepancy: Any = None,
+        operators: Mapping[str, Callable[..., Any]] | None = None,
+        cutoff: float = 3.0,
+        tolerate: int = 0,
+    ) -> None:
+        if not cutoff > 0 or not isinstance(tolerate, int) or tolerate < 0:
+            raise SettingsError("cutoff must be positive, and tolerate a whole number from 0 up.")
+        self._observations, self._errors = observations, (error, discrepancy)
+        self._given_priors, self._operators = priors, operators or {}
+        self._cutoff, self._tolerate = cutoff, tolerate
+        self.waves: tuple[_Wave, ...] = ()
+
+    def wave(self, emulator: Any) -> "HistoryMatch":
+        """A new match that rules out all that this one does, and what `emulator` does."""
+        inner = fitted(emulator)
+        names = {output.name for output in inner.outputs}
+        inner = inner.observed_by({k: v for k, v in self._operators.items() if k in names})
+        if self.waves and set(inner.inputs.names) - set(self.waves[0].emulator.inputs.names):
+            raise DataError("A later wave cannot have parameters that the first did not.")
+        observed = grouped(inner, read_observations(inner, self._observations), *self._errors)
+        parts = comparisons(inner, observed, *self._errors)
+        if any(part.learned for part in parts):
+            raise SettingsError("History matching needs errors of known size, without a `factor`.")
+        pairs = zip(parts, observed.values(), strict=True)
+        tests = tuple(test for part, value in pairs for test in _tests(inner, part, value))
+        if len(tests) <= self._tolerate:
+            raise SettingsError(
+                f"tolerate={self._tolerate} would rule nothing out: there are {len(tests)} tests."
+            )
+        later = copy.copy(self)
+        later.waves = (*self.waves, _Wave(inner, tests, self._cutoff, self._tolerate))
+        return later
+
+    @property
+    def priors(self) -> Priors:
+        return Priors.of(self._given_priors, self.waves[0].emulator.inputs if self.waves else None)
+
+    def _over(self, points: Any, function: Callable[[dict[str, Tensor]], Tensor]) -> NDArray[Any]:
+        if not self.waves:
+            raise SettingsError("There is no wave yet. Add one with match = match.wave(emulator).")
+        first = self.waves[0].emulator
+        table, results = first.inputs.read(points), []
+        with torch.no_grad():
+            for rows in first.blocks(table):
+                columns = rows.to(first.device).T
+                results.append(function(dict(zip(first.inputs.names, columns, strict=True))).cpu())
+        return torch.cat(results).numpy().reshape(table.frame.shape)
+
+    def implausibility(self, points: Any) -> NDArray[np.float64]:
+        """The largest over the waves, for each row of a table of parameters."""
+
+        def largest(values: dict[str, Tensor]) -> Tensor:
+            scores = [w.implausibility(w.emulator.inputs.unit_of(values)).cpu() for w in self.waves]
+            return torch.stack(scores).amax(0)
+
+        return self._over(points, largest)
+
+    def plausible(self, points: Any) -> NDArray[np.bool_]:
+        """Whether each row is not ruled out. Quicker than `implausibility`, and the same answer."""
+        return self._over(points, self._plausible)
+
+    def _plausible(self, values: dict[str, Tensor]) -> Tensor:
+        alive = torch.ones_like(next(iter(values.values())), dtype=torch.bool)
+        for wave in self.waves:
+            unit = wave.emulator.inputs.unit_of({k: v[alive] for k, v in values.items()})
+            alive[alive.clone()] = wave.plausible(unit).to(alive.device)
+        return alive
+
+    @torch.no_grad()
+    def _search(self, priors: Priors, wanted: int, key: Key) -> tuple[Tensor, float]:
+        """Quantiles of the priors that are not ruled out, and their share of those tried."""
+        device = self.waves[0].emulator.device if self.waves else torch.device("cpu")
+        generator, found, tried = key.generator(device), [], 0
+        options: dict[str, Any] = {"generator": generator, "dtype": torch.float64, "device": device}
+        while sum(map(len, found)) < wanted and tried < max(_MOST_TRIES, 4 * wanted):
+            quantiles = torch.rand(_BATCH, len(priors), **options)
+            found.append(quantiles[self._plausible(priors.values(quantiles))])
+            tried += _BATCH
+            # A few dozen are enough to spread from, if they are that rare.
+            if tried >= 8 * _BATCH and 64 <= sum(map(len, found)) < tried / 100:
+                break
+        return torch.cat(found), sum(map(len, found)) / tried
+
+    def fraction(self, *, seed: int | None = None) -> float:
+        """The share of the prior that is left, to about 5% of itself, or 12% if it is tiny."""
+        return self._search(self.priors, 400, Key.from_seed(seed))[1]
+
+    @torch.no_grad()
+    def _sample(self, priors: Priors, count: int, key: Key) -> Tensor:
+        require_count(count, len(priors), "count")
+        found = self._search(priors, count, key.child("search"))[0]
+        if not len(found):
+            raise DataError(
+                f"All of {_MOST_TRIES:,} draws from the priors are ruled out. The simulator cannot "
+                "match these observations within the errors given; is a discrepancy missing?"
+            )
+        if len(found) >= count:
+            return found[:count]
+        # Too few by chance: walk copies of them about, never leaving the space that is left.
+        generator, size = key.child("walk").generator(found.device), max(count, 256)
+        points = found[torch.arange(size, device=found.device) % len(found)]
+        for step in range(40 + 4 * len(priors)):
+            pairs = torch.randint(size, (2, size), generator=generator, device=points.device)
+            nudge = torch.empty_like(points).normal_(std=1e-3, generator=generator)
+            reach = 2.0 ** -(step % 4) / math.sqrt(len(priors))
+            trial = points + reach * (points[pairs[0]] - points[pairs[1]] + nudge)
+            kept = ((trial > 0) & (trial < 1)).all(1) & self._plausible(priors.values(trial))
+            points = torch.where(kept[:, None], trial, points)
+        return points[:count]
+
+    def sample(self, count: int, *, seed: int | None = None) -> pd.DataFrame:
+        """Draws from the priors that no wave rules out."""
+        priors = self.priors
+        return priors.table(self._sample(priors, count, Key.from_seed(seed)))
+
+    def design(self, runs: int, *, seed: int | None = None) -> pd.DataFrame:
+        """The next wave's runs, spread through what is left. Before any wave, a Latin hypercube."""
+        priors, key = self.priors, Key.from_seed(seed)
+        require_count(runs, len(priors))
+        if not self.waves:
+            return priors.table(latin_points(runs, len(priors), key))
+        candidates = self._sample(priors, 5 * runs, key)
+        return priors.table(candidates[farthest_apart(candidates, runs)])
+
+
+def _tests(emulator: Emulator, part: Comparison, value: Tensor) -> list[Test]:
+    assert emulator.regression is not None
+    output, cells = part.output, part.usable(value.isfinite())
+    if not output.separate and len(cells) > 1:
+        likelihood = Likelihood(emulator, (part,))
+        return [_FieldTest(likelihood, likelihood.reduce(value, value.isfinite()))]
+    tests: list[Test] = []
+    for cell in cells.tolist():
+        if (own := output.basis[cell] != 0).any():
+            columns = output.columns[own]
+            tests.append(
+                _NumberTest(
+                    emulator.regression.predictor[columns],
+                    output.basis[cell, own],
+                    emulator.error_root(columns),
+                    value[cell] - output.offset[cell],
+                    part.variance[cell],
+                )
+            )
+    return tests
+
+
+@dataclass(frozen=True)
+class _NumberTest:
+    predictor: Callable[[Tensor], tuple[Tensor, Tensor]]
+    loadings: Tensor
+    root: Tensor
+    target: Tensor
+    variance: Tensor
+
+    def __call__(self, unit: Tensor) -> Tensor:
+        mean, deviation = self.predictor(unit)
+        variance = ((deviation * self.loadings) @ self.root).square().sum(1) + self.variance
+        return (self.target - mean @ self.loadings).abs() / variance.sqrt()
+
+
+@dataclass(frozen=True)
+class _FieldTest:
+    """In the directions that the parameters can move the field."""
+
+    likelihood: Likelihood
+    reduced: Reduced
+
+    def __call__(self, unit: Tensor) -> Tensor:
+        count, squares = len(self.reduced.value), []
+        for rows in in_cache(len(unit), count**2 // 4, unit.device):
+            moments = self.likelihood.moments(unit[rows])
+            squares.append(standardise(self.reduced, *moments, self.likelihood.root)[0].square())
+        # Wilson and Hilferty's map from chi-squared to a standard normal.
+        spread = 2 / (9 * count)
+        return ((torch.cat(squares).mean(1) ** (1 / 3) - 1 + spread) / spread**0.5).clamp(min=0)

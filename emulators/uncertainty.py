@@ -1,0 +1,173 @@
+"""Observation error and model discrepancy, as users state them and as covariances."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from torch import Tensor
+
+from mizzle.dist.base import Distribution
+from mizzle.emulators.alignment import in_units_of, is_latitude, is_longitude, spread_over
+from mizzle.emulators.kernels import Matern
+from mizzle.emulators.outputs import Output
+from mizzle.emulators.tables import as_numbers
+from mizzle.errors import DataError, SettingsError, choices, listing
+
+MOST_DENSE_CELLS = 8000
+_EARTH_RADIUS_KM = 6371.0
+
+
+@dataclass(frozen=True)
+class Error:
+    """A Gaussian error of standard deviation sqrt(scale^2 + (relative * observed)^2).
+
+    `scale` is a number, or an array or DataArray like the output. With `length`, errors at a
+    distance d have the correlation exp(-d / length). A number is in km on a map, and otherwise in
+    the coordinate's units, or days for dates. A mapping gives one for each dimension, with "km" for
+    the sphere; errors are independent along those that it leaves out. `covariance` is a matrix
+    over the output's cells, in place of all these. `factor` is the prior of an unknown number that
+    multiplies the standard deviations, and that calibration learns.
+    """
+
+    scale: Any = None
+    relative: float = 0.0
+    length: float | Mapping[str, float] | None = None
+    covariance: Any = None
+    factor: Distribution | None = None
+
+
+@dataclass(frozen=True)
+class Spread:
+    """An `Error` for the cells of one output."""
+
+    scale: Tensor
+    # Between the cells that it is given; None if they are independent.
+    correlation: Callable[[Tensor], Tensor] | None = None
+    factor: Distribution | None = None
+
+    def matrix(self, cells: Tensor) -> Tensor:
+        if len(cells) > MOST_DENSE_CELLS:
+            raise DataError(
+                f"Correlated or learned errors take at most {MOST_DENSE_CELLS:,} observed cells an "
+                f"output, not {len(cells):,}. Compare on a coarser grid."
+            )
+        scale = self.scale[..., cells]
+        if self.correlation is None:
+            return torch.diag_embed(scale.square())
+        return scale[..., None] * self.correlation(cells) * scale[..., None, :]
+
+
+def as_error(given: Any, output: Output) -> Error:
+    """A prior stands for an unknown deviation, and a square matrix for a covariance."""
+    if isinstance(given, Error):
+        return given
+    if isinstance(given, Distribution):
+        return Error(1.0, factor=given)
+    shape = tuple(given.shape) if hasattr(given, "shape") else np.shape(given)
+    is_matrix = output.frame.ndim == 1 and shape == output.frame.shape * 2
+    return Error(covariance=given) if is_matrix else Error(given)
+
+
+def resolve(given: Any, output: Output, observed: Tensor | None, kind: str) -> Spread:
+    """`kind` is the argument's name, for messages."""
+    error, what, like = as_error(given, output), f"The {kind} of {output.name}", output.offset
+    if error.covariance is not None:
+        return _from_matrix(error, output, what)
+    scale = 0.0 if error.scale is None else error.scale
+    if error.scale is None and not error.relative and error.factor is not None:
+        scale = 1.0
+    if isinstance(scale, Tensor):
+        # It may be a drawn value, which cannot be looked at.
+        if scale.shape not in ((), output.frame.shape):
+            raise DataError(f"{what} has shape {tuple(scale.shape)}, not {output.frame.shape}.")
+        scale = scale.to(like).expand(output.frame.shape).reshape(-1)
+        scale = torch.where(scale >= 0, scale, math.nan)
+    else:
+        scale = in_units_of(scale, output.frame, what, difference=True)
+        scale = like.new_tensor(spread_over(scale, output.frame, what)).flatten()
+        if (scale < 0).any() or scale.isinf().any() or not error.relative >= 0:
+            raise SettingsError(f"{what} is a standard deviation: finite, and not negative.")
+        if observed is not None and (scale.isnan() & (observed + like).isfinite()).any():
+            raise DataError(f"{what} is missing or NaN at places that are observed.")
+    if error.relative:
+        if observed is None:
+            raise SettingsError(f"{what} is relative to observations. Give it as a `scale` here.")
+        scale = torch.hypot(scale, error.relative * observed)
+    correlation = None if error.length is None else _by_distance(error.length, output, what)
+    return Spread(scale, correlation, error.factor)
+
+
+def _from_matrix(error: Error, output: Output, what: str) -> Spread:
+    given, size = error.covariance, len(output.offset)
+    if isinstance(given, xr.DataArray) and given.ndim == 2 and given.indexes:
+        labels = next(iter(given.indexes.values()))
+        axes = [given.indexes.get(dim, labels) for dim in given.dims]
+        given = pd.DataFrame(given.to_numpy(), *axes)
+    ours = output.frame.indexes.get(output.frame.dims[0]) if output.frame.ndim == 1 else None
+    labelled = isinstance(given, pd.DataFrame) and not isinstance(given.index, pd.RangeIndex)
+    if labelled and ours is not None:
+        if lacking := [x for x in ours if x not in given.index or x not in given.columns]:
+            raise DataError(f"{what} has no row and column for {listing(lacking, 5)}.")
+        given = given.loc[ours, ours]
+    matrix = output.offset.new_tensor(as_numbers(given, what))
+    if matrix.shape != (size, size):
+        raise DataError(f"{what} must be {size} by {size}, not {tuple(matrix.shape)}.")
+    scale = matrix.diagonal().sqrt()
+    correlation = (matrix / scale / scale[:, None]).where(scale * scale[:, None] != 0, 0.0)
+    nudged = correlation + 1e-8 * torch.eye(size, dtype=matrix.dtype, device=matrix.device)
+    symmetric = torch.allclose(correlation, correlation.T, atol=1e-6)
+    if not symmetric or torch.linalg.cholesky_ex(nudged).info:
+        raise DataError(f"{what} is not a covariance: symmetric, with no negative eigenvalue.")
+    return Spread(scale, lambda cells: correlation[cells][:, cells], error.factor)
+
+
+def _by_distance(
+    length: float | Mapping[str, float], output: Output, what: str
+) -> Callable[[Tensor], Tensor]:
+    frame = output.frame
+    sphere = [
+        next((c for c in frame.coords.values() if test(c) and c.ndim), None)
+        for test in (is_latitude, is_longitude)
+    ]
+    latitude, longitude = sphere
+    known = [*map(str, frame.dims), *(["km"] if all(c is not None for c in sphere) else [])]
+    if not isinstance(length, Mapping):
+        if "km" not in known and frame.ndim != 1:
+            raise SettingsError(f"{what} needs a length for each of {listing(known)}, by name.")
+        length = {known[-1]: length}
+    columns, covered = [], set()
+    for name, size in length.items():
+        if name not in known or not size > 0:
+            raise SettingsError(
+                f"{what} cannot have a length of {size} along {name!r}. {choices(name, known)}"
+            )
+        if name == "km" and latitude is not None and longitude is not None:
+            north, east = (np.deg2rad(c.variable.astype(float)) for c in (latitude, longitude))
+            parts = np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)
+            columns += [part * _EARTH_RADIUS_KM / size for part in parts]
+            covered |= {*latitude.dims, *longitude.dims}
+        else:
+            columns.append(xr.Variable(name, _positions(frame[name], what) / size))
+            covered.add(name)
+    columns += [xr.Variable(d, 1e3 * np.arange(frame.sizes[d])) for d in set(frame.dims) - covered]
+    spread_out = [xr.Variable.set_dims(c, frame.sizes).values.ravel() for c in columns]
+    places = output.offset.new_tensor(np.stack(spread_out, 1))
+
+    def correlation(cells: Tensor) -> Tensor:
+        mode = "donot_use_mm_for_euclid_dist"
+        squares = torch.cdist(places[cells], places[cells], compute_mode=mode).square()
+        return Matern(smoothness=0.5).correlation(squares)
+
+    return correlation
+
+
+def _positions(coordinate: xr.DataArray, what: str) -> Any:
+    values = coordinate.to_numpy()
+    if values.dtype.kind in "mM" or hasattr(values[0], "calendar"):
+        return np.asarray(pd.to_timedelta(values - values[0]) / pd.Timedelta(days=1))
+    return as_numbers(values, f"{what} has a length along {coordinate.name!r}, whose labels")
