@@ -86,8 +86,8 @@ class EnergyBalance(Dynamics):
             **self.forcing.parameters,
         }
         for layer, typical in enumerate(capacities, 1):
-            meaning, spread = f"heat capacity of layer {layer}", 0.6 if layer == 1 else 0.9
-            parameters[f"capacity_{layer}"] = _positive(meaning, "W year m-2 K-1", typical, spread)
+            meaning = f"heat capacity of layer {layer}"
+            parameters[f"capacity_{layer}"] = _positive(meaning, "W year m-2 K-1", typical, 0.6)
         for layer, typical in enumerate(couplings, 2):
             meaning = f"heat exchange between layers {layer - 1} and {layer}"
             parameters[f"coupling_{layer}"] = _positive(meaning, "W m-2 K-1", typical, 0.8)
@@ -114,11 +114,12 @@ class EnergyBalance(Dynamics):
         start: float = 0.0,
         series: str | Sequence[str] = SERIES,
         error: Value | None = None,
+        offset: Value = 0.0,
     ) -> StochasticResponse:
         """The exact distribution of a stochastic model's `series`: "tas", "rndt" or both.
 
-        It starts at `start` from its unforced climate. `error` is the deviation of each series'
-        independent errors of measurement. The axes are year and, for a list, series.
+        It starts at `start` from its unforced climate. The axes are year and, for a list, series.
+        Each series has an `offset`, and independent errors of measurement of deviation `error`.
         """
         if not self.noisy:
             raise ModelError("Only EnergyBalance(stochastic=True) has a distribution.")
@@ -129,7 +130,12 @@ class EnergyBalance(Dynamics):
         values, times = self.complete(params), _years(years, start)
         modes = Modes.of(values, self.layers)
         means = list(self._respond(modes, values, times, start, names).values())
-        loc = means[0] if isinstance(series, str) else torch.stack(means, -1)
+        if isinstance(series, str):
+            loc = means[0] + as_tensor(offset)[..., None]
+        else:
+            loc = torch.stack(means, -1) + torch.atleast_1d(as_tensor(offset))[..., None, :]
+            if error is not None:
+                error = as_tensor(error) * loc.new_ones(len(names))
         return StochasticResponse(loc, error, Variability.of(modes, values), times, series)
 
     def _respond(

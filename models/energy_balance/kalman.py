@@ -17,8 +17,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# Draws times steps in one block: on a CPU, to stay in the cache; elsewhere, to bound the memory.
-_CPU_BLOCK, _DEVICE_BLOCK = 2**17, 2**21
+# Draws times steps in one block, which bounds the memory that a gradient needs.
+_CPU_BLOCK, _DEVICE_BLOCK = 2**18, 2**21
 
 _Indices = NDArray[np.int64]
 
@@ -99,12 +99,11 @@ class _InBlocks(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.mark_non_differentiable(*output[1:])
-        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*output[1:])
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, weight: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, weight: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         slopes = (s * weight[(..., *[None] * (s.ndim - weight.ndim))] for s in ctx.saved_tensors)
         return None, None, *slopes
 
