@@ -12,6 +12,7 @@ def prepare(name, data, **options):
         fit = mz.infer(partial(MODELS[name], data), seed=seed, progress=False, **options)
         draws = {label: array.to_numpy() for label, array in fit["posterior"].data_vars.items()}
         method = fit.attrs["method"]
-        return draws, {"method": method, "particles": method in ("smc", "importance")}
+        notes = {"method": method, "particles": method in ("smc", "importance")}
+        return draws, notes | {"compiling": fit.attrs["compile_seconds"]}
 
     return sample

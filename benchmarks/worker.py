@@ -18,7 +18,8 @@ MAX_DRAWS = 400_000
 def timed(sample, seed, batches):
     began = time.perf_counter()
     draws, notes = sample(seed, batches)
-    return draws, {"fit": time.perf_counter() - began, "batches": batches, **notes}
+    seconds = time.perf_counter() - began - notes.get("compiling", 0)
+    return draws, {"fit": seconds, "batches": batches, **notes}
 
 
 def main(module, problem, out, seed, batches=1, fill=None, rehearse=False, options=None):

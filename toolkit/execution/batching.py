@@ -9,11 +9,13 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from mizzle.execution.compiler import Compiler, Cost
 from mizzle.execution.guard import MEASURING, Guard, LeftTorch, users_line
 from mizzle.execution.tensors import Placement, setting
 
 Rows: TypeAlias = Mapping[str, Tensor]
 OneDraw: TypeAlias = Callable[[Rows], Rows]
+_Block: TypeAlias = Callable[[Rows, int], Rows]
 Mode: TypeAlias = Literal["plain", "guarded", "lenient", "buffered", "single"]
 
 DEFAULT_MEMORY = 512 * 2**20
@@ -50,6 +52,7 @@ class Executor:
     obstacle: str | None = None
     # Whether a call on a few thousand draws takes only milliseconds.
     cheap: bool = False
+    cost: Cost = Cost(0, 0)  # noqa: RUF009
 
     @classmethod
     def plan(
@@ -83,7 +86,9 @@ class Executor:
             )
             cheap = guard.operations < _CHEAP_OPERATIONS and guard.total_bytes < _CHEAP_BYTES
             idle = mode == "guarded" and not guard.changed_something
-            return cls(placement, "plain" if idle else mode, block, gradient_block, cheap=cheap)
+            cost = Cost(guard.operations, guard.total_bytes)
+            mode = "plain" if idle else mode
+            return cls(placement, mode, block, gradient_block, cheap=cheap, cost=cost)
         return executor
 
     def once(self, function: OneDraw, row: Rows) -> Rows:
@@ -117,17 +122,28 @@ class Executor:
                 results.append({})
         return _join([{k: v[None] for k, v in row.items()} for row in results], [1] * count)
 
-    def map(self, function: OneDraw, inputs: Rows, count: int) -> Rows:
-        """`function` on any number of rows, without gradients."""
-        with torch.no_grad():
-            return _in_blocks(partial(self.rows, function), inputs, count, self.block)
+    def map(
+        self, function: OneDraw, inputs: Rows, count: int, compiler: Compiler | None = None
+    ) -> Rows:
+        """`function` on any number of rows, without gradients.
 
-    def gradients(self, function: OneDraw, inputs: Rows, count: int) -> tuple[Tensor, Rows]:
+        A `compiler` must see no other function, here or in `gradients`, and none that is random.
+        """
+        block: _Block = partial(self.rows, function)
+        if compiler is not None and self.mode != "single":
+            block = partial(compiler.call, "values", block, self.cost)
+        with torch.no_grad():
+            return _in_blocks(block, inputs, count, self.block)
+
+    def gradients(
+        self, function: OneDraw, inputs: Rows, count: int, compiler: Compiler | None = None
+    ) -> tuple[Tensor, Rows]:
         """For each row, the output "objective" and its gradient with respect to each input.
 
         Rows never mix, so one that fails has a value of minus infinity and spoils no other.
         """
 
+        @torch.enable_grad()
         def differentiate(rows: Rows, count: int) -> Rows:
             leaves = {name: value.detach().requires_grad_() for name, value in rows.items()}
             objective = self.rows(function, leaves, count).get("objective")
@@ -140,8 +156,12 @@ class Executor:
             )
             return {"/": objective.detach(), **dict(zip(leaves, slopes, strict=True))}
 
-        with torch.enable_grad():
-            results = dict(_in_blocks(differentiate, inputs, count, self.gradient_block))
+        block: _Block = differentiate
+        if compiler is not None and self.mode != "single":
+            cost = Cost(3 * self.cost.operations, 3 * self.cost.row_bytes)
+            block = partial(compiler.call, "gradients", block, cost)
+        with torch.no_grad():
+            results = dict(_in_blocks(block, inputs, count, self.gradient_block))
         return finite_or_rejected(results.pop("/")), results
 
 
@@ -149,7 +169,7 @@ def finite_or_rejected(log_density: Tensor) -> Tensor:
     return log_density.nan_to_num(-math.inf, -math.inf, -math.inf)
 
 
-def _in_blocks(function: Callable[[Rows, int], Rows], inputs: Rows, count: int, limit: int) -> Rows:
+def _in_blocks(function: _Block, inputs: Rows, count: int, limit: int) -> Rows:
     if count <= limit:
         return function(inputs, count)
     size = math.ceil(count / math.ceil(count / limit))

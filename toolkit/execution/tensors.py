@@ -31,6 +31,7 @@ class Placement:
         chosen = DTYPES.get(str(dtype).removeprefix("torch."))
         if chosen is None:
             raise SettingsError(f"dtype must be 'float64' or 'float32', not {dtype!r}.")
+        _keep_freed_memory()
         try:
             return cls(chosen, torch.empty(0, device=device).device)
         except (RuntimeError, AssertionError) as error:
@@ -45,6 +46,14 @@ class Placement:
     def active(self) -> contextlib.AbstractContextManager[None]:
         """A block in which `as_tensor` and models put their numbers here."""
         return setting(PLACEMENT, self)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands freed arrays back to the system, to be paged in again at the next call.
+
+    It stops doing so for sizes up to that of the largest block it has freed, 32 MiB at most.
+    """
+    np.empty(31 * 2**20, np.uint8)
 
 
 PLACEMENT: ContextVar[Placement] = ContextVar("placement", default=Placement())  # noqa: B039

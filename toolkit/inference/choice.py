@@ -76,9 +76,9 @@ class Auto(Method):
             mh, reason = MH(ess=self.ess), "the model has discrete sites that cannot be summed out"
             return (smc, reason, mh) if size <= _LARGEST_FOR_SMC else (mh, reason, None)
         if density.program.context.costly:
-            reason = "the model calls an outside simulator"
+            reason = "each run of the model is costly"
             if size > _LARGEST_COSTLY_FOR_SMC:
-                return EKS(), f"{reason} and has {size:,} unknowns", None
+                return EKS(), f"{reason} and {count}", None
             return SMC(ess=self.ess, particles=max(512, 64 * size), runs=16), reason, None
         hmc = HMC(ess=self.ess)
         if size > MAX_SIZE // 8:

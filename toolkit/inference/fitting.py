@@ -10,6 +10,7 @@ import xarray as xr
 
 from mizzle.errors import ConvergenceWarning, GradientError, ModelError, listing
 from mizzle.execution.batching import DEFAULT_MEMORY
+from mizzle.execution.compiler import Compiler
 from mizzle.execution.progress import Progress
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import Placement
@@ -32,6 +33,7 @@ def infer(
     device: str | torch.device = "cpu",
     dtype: str | torch.dtype = "float64",
     memory: int = DEFAULT_MEMORY,
+    compile: bool | None = None,
     log_likelihood: bool = False,
     progress: bool = True,
     **settings: Any,
@@ -40,8 +42,9 @@ def infer(
 
     `method` is a name, such as "hmc", or a settings object, such as `mz.NUTS(chains=8)`. Other
     keyword arguments are settings of that method. `memory` is the budget, in bytes, for one block
-    of draws. With `log_likelihood`, the group of that name scores each observation. A fit that
-    should not be trusted gives a `ConvergenceWarning`, and keeps why in `fit.attrs["problems"]`.
+    of draws. A long run compiles the model once that will pay; `compile` forces or forbids it. With
+    `log_likelihood`, the group of that name scores each observation. A fit that should not be
+    trusted gives a `ConvergenceWarning`, and keeps why in `fit.attrs["problems"]`.
     """
     chosen = parse_method(method, settings)
     key, placement, shown = Key.from_seed(seed), Placement.parse(dtype, device), Progress(progress)
@@ -49,10 +52,11 @@ def infer(
     check_names(program)
     if chosen.needs_gradient and program.context.costly:
         raise GradientError(
-            f"{chosen.name} follows gradients, and an outside simulator has none. Use method="
-            "'auto', 'smc', 'mh', 'eki' or 'eks', or calibrate an emulator of it."
+            f"{chosen.name} follows gradients, and an outside simulator or an average of a chaotic "
+            "run has none. Use method='auto', 'smc', 'mh', 'eki' or 'eks', or an emulator."
         )
-    density = Density(program, key)
+    compiler = None if compile is False else Compiler(at_once=bool(compile))
+    density = Density(program, key, compiler)
     program.warn_if_slow(density.executor)
     if chosen.needs_gradient and density.rounded:
         raise ModelError(
@@ -78,6 +82,7 @@ def infer(
         **outcome.diagnostics,
         "evaluations": evaluations,
         "failed_evaluations": failures,
+        "compile_seconds": compiler.seconds if compiler else 0.0,
         "seed": key.seed,
         "settings": json.dumps(
             dict(chosen), default=lambda guide: getattr(guide, "__name__", "function")

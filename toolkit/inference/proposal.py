@@ -108,7 +108,8 @@ class Mixture:
         shape = torch.where(step == 1, self.freedom, self.freedom + size).to(points.dtype) / 2
         rate = (self.freedom + (step < 1) * standard.square().sum(-1)) / 2
         scale = torch.sqrt(rate / torch._standard_gamma(shape, generator=generator))
-        noise = torch.randn(groups, count, size, **options)
+        # torch draws float32 five times faster, and a proposal needs no more digits.
+        noise = torch.randn(groups, count, size, **options | {"dtype": torch.float32})
         moved = torch.sqrt(1 - step**2)[..., None] * standard + (step * scale)[..., None] * noise
         proposed = _pick(self.means[:, :, None] + moved[:, None] @ self.factors.mT, destination)
 

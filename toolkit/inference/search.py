@@ -14,6 +14,7 @@ from torch import Tensor
 from mizzle.execution.driver import drive
 from mizzle.execution.progress import Progress, Status
 from mizzle.execution.random import Key
+from mizzle.inference.weighting import Gaussian
 from mizzle.program.checks import check_gradient, valid_prior_draws
 from mizzle.program.density import Density
 
@@ -214,10 +215,10 @@ def weighty(peaks: list[Peak]) -> list[Peak]:
 
 
 def _is_roughly_gaussian(density: Density, peak: Peak, key: Key) -> bool:
-    generator = key.child("peak check").generator(peak.point.device)
-    noise = torch.randn(64, density.size, generator=generator, **density.placement.options)
+    gaussian = Gaussian(peak.point, peak.factor)
+    noise = gaussian.noise(64, key.child("peak check").generator(peak.point.device))
     noise[0] = 0
-    log_density = density.log_density(peak.point + noise @ peak.factor.T)
+    log_density = density.log_density(gaussian.place(noise)[0])
     falls = (log_density[0] - log_density[1:])[log_density[1:].isfinite()]
     # For a Gaussian the mean fall is half the number of unknowns.
     return len(falls) > 0 and bool(falls.quantile(0.8) < 10 + 5 * density.size)

@@ -12,6 +12,7 @@ from torch import Tensor
 from mizzle.dist import transforms
 from mizzle.errors import ModelError
 from mizzle.execution.batching import Executor, Rows
+from mizzle.execution.compiler import Compiler
 from mizzle.execution.random import Key
 from mizzle.program.discrete import SCORED, Summation, discrete_names
 from mizzle.program.labels import Subset
@@ -32,7 +33,8 @@ class Density:
     is rounded, so that the density is flat across the cell of each whole number.
     """
 
-    def __init__(self, program: Program, key: Key) -> None:
+    def __init__(self, program: Program, key: Key, compiler: Compiler | None = None) -> None:
+        self.compiler: Compiler | None = None
         self.program, self.placement = program, program.context.placement
         latent, discrete = program.names("latent"), discrete_names(program)
         if not latent:
@@ -79,6 +81,8 @@ class Density:
         self.batched = self.executor.mode != "single" and not program.context.costly
         if program.context.gaps_in_data:
             self._fill_gaps_if_unseen(self.standardise(free[:16]))
+        # Last, once the function that it will see is settled.
+        self.compiler = compiler if self.batched else None
 
     def _fill_gaps_if_unseen(self, points: Tensor) -> None:
         """NaN in an input spoils the gradient even where its observation is missing too.
@@ -96,14 +100,14 @@ class Density:
 
     def _with(self, **changes: Any) -> "Density":
         other = copy.copy(self)
-        other.program = replace(self.program, **changes)
+        other.program, other.compiler = replace(self.program, **changes), None
         other.summation = self.summation and replace(self.summation, program=other.program)
         return other
 
     def uncounted(self) -> "Density":
         """For trial points so far out that a failure there says nothing about the model."""
         other = copy.copy(self)
-        other.tally = torch.zeros_like(self.tally)
+        other.tally, other.compiler = torch.zeros_like(self.tally), None
         return other
 
     def in_own_units(self) -> "Density":
@@ -165,7 +169,9 @@ class Density:
     def log_terms(self, points: Tensor, params: Rows | None = None) -> tuple[Tensor, Tensor]:
         """The log prior and log likelihood of each row; both minus infinity where it fails."""
         rows = self._once_each(
-            lambda free, count: self.executor.map(self._split_terms, free, count), points, params
+            lambda free, count: self.executor.map(self._split_terms, free, count, self.compiler),
+            points,
+            params,
         )
         if not rows:
             rows = dict.fromkeys(("prior", "likelihood"), points.new_full((len(points),), math.nan))
@@ -194,7 +200,9 @@ class Density:
 
     def slopes(self, free: Rows, count: int) -> tuple[Tensor, Rows]:
         """`log_joint` for each row, and its gradient with respect to each site's unbounded form."""
-        return self.executor.gradients(lambda row: {"objective": self.log_joint(row)}, free, count)
+        return self.executor.gradients(
+            lambda row: {"objective": self.log_joint(row)}, free, count, self.compiler
+        )
 
     def log_joint(self, free: Rows, values: Rows | None = None) -> Tensor:
         """For one draw, whose sites are given in unbounded form or as `values`."""

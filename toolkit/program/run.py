@@ -41,7 +41,7 @@ class Context:
     observed: dict[str, Observed] = field(default_factory=dict)
     # Whether an array that came through `mz.data` holds NaN.
     gaps_in_data: bool = False
-    # Whether the model calls an outside simulator, whose runs are then all that costs time.
+    # Whether each run is slow and has no gradient, as with an outside simulator.
     costly: bool = False
 
 
