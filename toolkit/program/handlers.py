@@ -11,9 +11,11 @@ from torch import Tensor
 
 from mizzle.dist.base import Distribution
 from mizzle.errors import ModelError, choices, listing
+from mizzle.execution.batching import is_blow_up
 from mizzle.execution.guard import Guard
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import Value, as_tensor
+from mizzle.io.names import find_name
 from mizzle.program.run import CURRENT_RUN, Context, Run
 from mizzle.program.site import Statement
 from mizzle.program.tracing import BRANCH_TRACES
@@ -37,6 +39,11 @@ class _Handled:
             return Run().execute(lambda: self(*args, **kwargs))
         seen: list[str] = []
         result = self._call(run, seen, args, kwargs)
+        if twice := [n for n in self.replacements if not self._checked and seen.count(n) > 1]:
+            raise ModelError(
+                f"The data's {twice[0]!r} fits two sites whose names differ only in case. Give "
+                "mz.condition a dictionary from each observed site to its variable."
+            )
         if not self._checked and not self.replacements.keys() <= set(seen):
             self._check_names(run, seen, args, kwargs)
         return result
@@ -46,6 +53,9 @@ class _Handled:
             seen.append(statement.name)
             if statement.name in self.replacements:
                 self.change(statement, self.replacements[statement.name])
+            elif name := self.other_spelling(statement.name):
+                self.change(statement, self.replacements[name])
+                seen.append(name)
 
         run.handlers.append(handler)
         try:
@@ -58,13 +68,21 @@ class _Handled:
         generator = Key(0).generator(run.context.placement.device)
         for _ in range(BRANCH_TRACES):
             other = Run(Context(run.context.placement), generator)
-            with Guard(run.context.placement, lenient=True) as guard:
-                other.execute(partial(self._call, other, seen, args, kwargs))
+            try:
+                with Guard(run.context.placement, lenient=True) as guard:
+                    other.execute(partial(self._call, other, seen, args, kwargs))
+            except Exception as error:
+                if is_blow_up(error):
+                    continue
+                raise
             if not guard.branched or self.replacements.keys() <= set(seen):
                 break
         if unused := [name for name in self.replacements if name not in seen]:
             self.report_unused(unused, list(dict.fromkeys(seen)))
         self._checked = True
+
+    def other_spelling(self, site: str) -> str | None:
+        return None
 
     def change(self, statement: Statement, replacement: Any) -> None:
         raise NotImplementedError
@@ -80,6 +98,10 @@ class _Conditioned(_Handled):
 
 class _ConditionedOnDataset(_Conditioned):
     """A file holds more than a model needs, so only a likely misspelling is an error."""
+
+    def other_spelling(self, site: str) -> str | None:
+        """Tables often come in capitals. But T and t are seldom one quantity."""
+        return find_name(site, self.replacements) if len(site) > 1 else None
 
     def report_unused(self, unused: list[str], sites: list[str]) -> None:
         if len(unused) == len(self.replacements):

@@ -193,6 +193,16 @@ def test_an_input_may_be_missing_where_its_observation_is():
     assert posterior["line"][..., 1].isnull().all()
 
 
+def test_a_table_in_capitals_conditions_the_sites_that_it_can_only_mean():
+    def model(*names):
+        return [mz.sample(name, dist.Normal(0, 1)) for name in names]
+
+    assert mz.condition(model, xr.Dataset({"TAS": 7.0}))("tas") == [7]
+    with pytest.raises(mz.ModelError, match="differ only in case"):
+        mz.condition(model, xr.Dataset({"Ts": 7.0}))("Ts", "ts")
+    assert mz.condition(model, xr.Dataset({"T": 7.0}))("T", "t")[1] != 7
+
+
 def test_a_site_in_one_branch_can_be_conditioned():
     def model():
         if mz.sample("on", dist.Bernoulli(0.5)):
@@ -215,8 +225,8 @@ def observing(loc, obs, **options):
             r"None of the data's variables \(rain\)",
         ),
         (
-            mz.condition(one_cloud, xr.Dataset({"position": 1.0, "Speed": 1.0})),
-            "'Speed' is not a site",
+            mz.condition(one_cloud, xr.Dataset({"position": 1.0, "speeed": 1.0})),
+            "'speeed' is not a site",
         ),
         (
             observing(np.zeros(20), np.zeros((20, 1))),
