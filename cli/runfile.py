@@ -1,6 +1,7 @@
 """Run files: their schema, where they are found, and changes from the command line."""
 
 import glob
+import re
 import tomllib
 from importlib import resources
 from pathlib import Path
@@ -68,6 +69,10 @@ def read_run_file(run: str, changes: dict[str, Any], schema: type[Schema]) -> Sc
         raise SettingsError(f"Cannot read {run} as TOML in UTF-8: {error}") from None
     if path.is_file():
         _anchor_paths(tables, path.parent, schema)
+    elif tables.keys() - schema.model_fields.keys():
+        # Each shipped file opens with the command that runs it.
+        command = re.findall(r"mizzle \w+", source.read_text(encoding="utf-8"))[0]
+        raise SettingsError(f"The run file {run} is for `{command}`.")
     for key, value in changes.items():
         *parents, last = key.split(".")
         table = tables

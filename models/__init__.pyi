@@ -11,7 +11,6 @@ from .lorenz import ClosedLorenz96 as ClosedLorenz96
 from .lorenz import Lorenz63 as Lorenz63
 from .lorenz import Lorenz96 as Lorenz96
 from .lorenz import TwoScaleLorenz96 as TwoScaleLorenz96
-from .lorenz_closure import lorenz96_closure as lorenz96_closure
 from .one_cloud import one_cloud as one_cloud
 from .outside.calibration import outside_program as outside_program
 from .outside.calibration import simulator_model as simulator_model

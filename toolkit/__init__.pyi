@@ -35,6 +35,7 @@ from .inference.tables import summary as summary
 from .io.observations import open_observations as open_observations
 from .io.storage import load as load
 from .io.storage import save as save
+from .io.tables import read_table as read_table
 from .program.handlers import condition as condition
 from .program.handlers import with_priors as with_priors
 from .program.prediction import predict as predict

@@ -123,8 +123,9 @@ class _Run:
                 if unchecked >= _STEPS_BETWEEN_CHECKS or index == len(legs):
                     unchecked, sizes = 0, magnitudes(dynamics, state)
                     if sizes.isnan().all():
-                        self._trial(dt).refuse(f"it blew up by time {now:g}", now)
-                    show(Status("simulating", index / max(len(legs), 1), f"time {now:g}"))
+                        self._trial(dt).refuse(f"it blew up within {now - self.times[0]:g}", now)
+                    share = (now - self.times[0]) / ((self.times[-1] - self.times[0]) or 1)
+                    show(Status("simulating", share, f"time {now:g}"))
 
         failed = self._failures(state, sizes, dt)
         for values in history.values() if failed.any() else ():

@@ -65,7 +65,9 @@ class Trial:
         for _ in range(_HALVINGS):
             dt = float(f"{dt / 2:.1g}")
             if self._works(dt, horizon):
-                tried = "" if horizon == self.end else f", at least to time {horizon:g}"
+                tried = (
+                    "" if horizon == self.end else f" for at least {horizon - self.start:g}{units}"
+                )
                 raise ModelError(
                     f"{name} is unstable with a time step of {self.dt:g}{units}: {cause}. "
                     f"dt = {dt:g} works{tried}."
