@@ -1,4 +1,4 @@
-"""An ensemble of 256 cloudy two-layer atmospheres, 128 by 128, for a day and a half."""
+"""An ensemble of 256 cloudy two-layer atmospheres, 128 by 128, for 27 hours."""
 
 import torch
 

@@ -102,13 +102,13 @@ class BarotropicVorticity(SpectralDynamics):
         if "vorticity" in data and all(
             dim in data.dims
             and data.sizes[dim] == len(axis)
-            and np.allclose(data[dim], axis, atol=1e-3)
+            and np.allclose(np.sort(data[dim]), axis, atol=1e-3)
             for dim, axis in self.grid.coords.items()
         ):
             return super().state_from(data)
         u, v = find_winds(data)
         fields = fit_vorticity(self._sphere, u / RADIUS, v / RADIUS, self._first_guess(background))
-        coords = {**u.isel(lat=0, lon=0, drop=True).coords, **self.grid.coords}
+        coords = u.isel(lat=0, lon=0, drop=True).coords.assign(self.grid.coords)
         return {"vorticity": xr.DataArray(fields, coords, u.dims, "vorticity", _VORTICITY.attrs)}
 
     def analyse(self, state: State) -> State:

@@ -14,7 +14,7 @@ _CHEAP_TO_COPY = 2**15
 def by_order(rows: Tensor, table: Tensor) -> Tensor:
     """`rows @ table`, for rows over (..., order, 2, k) and a constant table over (order, k, l)."""
     if table.nbytes > _CHEAP_TO_COPY and is_batched(rows):
-        product: Tensor = _ByOrder.apply(rows, table)
+        product: Tensor = _ByOrder.apply(rows, table)  # type: ignore[no-untyped-call]
         return product
     return _product(rows, table)
 
@@ -23,7 +23,7 @@ def _product(rows: Tensor, table: Tensor) -> Tensor:
     rows = rows.movedim(-3, 0)
     # Narrow products are several times slower if the rows are not contiguous.
     product = torch.bmm(rows.contiguous().flatten(1, -2), table)
-    return product.unflatten(1, rows.shape[1:-1]).movedim(0, -3)
+    return product.view(*rows.shape[:-1], table.shape[-1]).movedim(0, -3)
 
 
 class _ByOrder(torch.autograd.Function):

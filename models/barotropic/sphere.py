@@ -56,7 +56,7 @@ class Sphere:
 
     @property
     def longitudes(self) -> NDArray[np.float64]:
-        return np.arange(2 * self.rows, dtype=np.float64) * (180 / self.rows)
+        return np.arange(2 * self.rows, dtype=np.float64) * (180 / self.rows) - 180
 
     def harmonics(self, like: Tensor) -> Harmonics:
         """The tables, in the dtype of `like` and on its device."""
@@ -125,14 +125,12 @@ def _harmonics(sphere: Sphere, dtype: torch.dtype, device: torch.device) -> Harm
     area, turn = weights[:, None] / 2, np.repeat([1, 1j], sphere.rows)[:, None]
 
     def placed(*parts: NDArray[Any]) -> Tensor:
-        joined = np.concatenate(parts, -1)
-        # High orders all but vanish near the poles, and denormal numbers are slow.
-        table = torch.from_numpy(np.where(np.abs(joined) < 1e-18, 0, joined))
+        table = torch.from_numpy(np.concatenate(parts, -1))
         return table.to(device, dtype.to_complex() if table.is_complex() else dtype)
 
     return Harmonics(
         value=placed(value),
-        wind=placed(-north, east),
+        wind=placed(np.negative(north, out=north), east),
         strain=placed(stretch, east_north),
         area=placed(area),
         turn=placed(turn),
@@ -157,6 +155,8 @@ def _legendre(
         value[:n, n] = (sine * value[:n, n - 1] - link[:n, n - 1] * value[:n, n - 2]) / link[:n, n]
         if n <= truncation:
             value[n, n] = np.sqrt(1 + 0.5 / n) * cosine * value[n - 1, n - 1]
+    # High orders all but vanish near the poles, and denormal numbers are slow.
+    value[np.abs(value) < 1e-18] = 0
     below = ((degree + 1) * link * np.roll(value, 1, axis=1))[:, :-1]
     above = degree[:, :-1] * (link * value)[:, 1:]
     return value[:, :-1], (below - above) / cosine

@@ -4,6 +4,7 @@ import numpy as np
 import xarray as xr
 
 from mizzle.errors import DataError, listing
+from mizzle.io.roles import role_of
 from mizzle.io.units import convert
 
 # In m s-1. Anything faster is a code for missing data, or in other units.
@@ -12,7 +13,7 @@ _NAMES = {
     "eastward_wind": ("u", "ua", "uas", "uwnd", "uwind", "ugrd", "u10", "u_component_of_wind"),
     "northward_wind": ("v", "va", "vas", "vwnd", "vwind", "vgrd", "v10", "v_component_of_wind"),
 }
-_AXES = {"lat": ("latitude", "degrees_north"), "lon": ("longitude", "degrees_east")}
+_AXES = {"lat": "latitude", "lon": "longitude"}
 
 
 def find_winds(data: xr.Dataset) -> tuple[xr.DataArray, xr.DataArray]:
@@ -46,7 +47,7 @@ def _in_standard_form(array: xr.DataArray) -> xr.DataArray:
             f"The wind {array.name!r} has no units. State them when you open it, as in "
             f"units={{{array.name!r}: 'm s-1'}}."
         )
-    axes = {_axis(array, dim): dim for dim in _AXES}
+    axes = {_axis(array, role): dim for dim, role in _AXES.items()}
     array = array.reset_coords(
         [name for name, c in array.coords.items() if set(c.dims) & set(axes) and name not in axes],
         drop=True,
@@ -66,14 +67,11 @@ def _in_standard_form(array: xr.DataArray) -> xr.DataArray:
     return array.copy(data=speeds)
 
 
-def _axis(array: xr.DataArray, dim: str) -> str:
-    standard_name, units = _AXES[dim]
+def _axis(array: xr.DataArray, role: str) -> str:
     for name in map(str, array.dims):
-        attrs = array[name].attrs
-        says = (name.lower(), attrs.get("standard_name"), attrs.get("units"))
-        if name in array.coords and {dim, standard_name, units} & set(says):
+        if name in array.coords and role_of(name, array[name].attrs) == role:
             return name
     raise DataError(
-        f"The wind {array.name!r} has no {standard_name} axis among {listing(array.dims)}. "
+        f"The wind {array.name!r} has no {role} axis among {listing(array.dims)}. "
         "Interpolate it to a grid of latitudes and longitudes, and turn it to true east and north."
     )

@@ -61,7 +61,7 @@ class QuasiGeostrophic(SpectralDynamics):
     ) -> None:
         self._plane = _plane(size, length)
         self.cloud = cloud
-        self.dt = 1200 * min(self._plane.spacing) / 312.5e3 if dt is None else dt
+        self.dt = 900 * min(self._plane.spacing) / 312.5e3 if dt is None else dt
         axes = {
             dim: xr.DataArray((np.arange(points) + 0.5) * step, dims=dim, attrs={"units": "m"})
             for dim, points, step in zip(_MAP, self._plane.shape, self._plane.spacing, strict=True)

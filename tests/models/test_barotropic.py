@@ -183,14 +183,16 @@ def test_regional_winds_with_gaps_blend_into_the_background(west):
     np.testing.assert_allclose(same, whole["vorticity"], atol=0.02 * same.max())
 
 
-def test_other_axes_make_a_batch_and_a_run_can_start_another():
+def test_other_axes_make_a_batch_and_a_run_can_start_another(tmp_path):
     levels = xr.concat([GLOBE, GLOBE.map(lambda w: w.copy(data=w / 2))], "level")
     run = mz.simulate(T21, [0, 3600], levels.assign_coords(level=[300, 700]))
     start = run["vorticity"].isel(time=0)
     np.testing.assert_allclose(start.sel(level=300), 2 * start.sel(level=700), atol=1e-12)
 
     last = run.sel(level=700, time=3600)
-    np.testing.assert_array_equal(T21.state_from(last)["vorticity"], last["vorticity"])
+    mz.save(last[["vorticity"]], tmp_path / "last.nc")
+    again = T21.state_from(mz.open_observations(tmp_path / "last.nc"))["vorticity"]
+    np.testing.assert_array_equal(again.squeeze(), last["vorticity"])
     finer = BarotropicVorticity(31)
     assert float(winds_of(finer, last)["u"].max()) == pytest.approx(
         float(last["u"].max()), rel=0.02
@@ -225,7 +227,7 @@ def test_a_days_forecast_of_the_1996_storm_beats_persistence(shared_data):
     run = mz.simulate(model, [0, DAY], storm.isel({dim: starts}).rename({dim: "start"}))
     points = storm[["u", "v"]].sel(lat=slice(30, 52), lon=slice(-110, -70))
     land = points.to_dataarray().to_numpy()
-    forecast = run[["u", "v"]].isel(time=1).interp(lat=points.lat, lon=points.lon % 360)
+    forecast = run[["u", "v"]].isel(time=1).interp(lat=points.lat, lon=points.lon)
     errors = [
         np.sqrt(2 * np.nanmean((guess - land[:, starts + 4]) ** 2))
         for guess in (forecast.to_dataarray().to_numpy(), land[:, starts])

@@ -105,7 +105,8 @@ class SpectralDynamics(Dynamics):
         return packed
 
     def march(self, packed: State, params: State, time: float, dt: float) -> State:
-        spectra, coefficients = _part("now", packed), _part("coefficient", packed)
+        spectra: State = _part("now", packed)
+        coefficients = _part("coefficient", packed)
         slopes = self.tendency(spectra, coefficients)
         if all(past.numel() for past in _part("past2", packed).values()):
             spectra = {name: _adams_bashforth(packed, name, slopes[name]) for name in spectra}
