@@ -1,0 +1,200 @@
+"""One cycle of forecast and analysis, as a pure step."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mizzle.assimilation.algebra import random_rotation
+from mizzle.assimilation.forecasting import Forecaster
+from mizzle.assimilation.inflation import Moments
+from mizzle.assimilation.method import EnsembleKalman, Method, Problem, Update
+from mizzle.assimilation.quality import MOST_LENIENCY, background_check, blown_up, replaced
+from mizzle.assimilation.schedule import Batch
+from mizzle.execution.progress import Status
+from mizzle.execution.random import Key
+
+
+@dataclass(frozen=True)
+class Cycle:
+    """What a filter carries into the cycle `index`."""
+
+    index: int
+    count: int
+    # At the start of the method's window: for a filter, the last analysis.
+    members: Tensor
+    memory: Any
+    inflation: Tensor | None = None
+    # It grows while the background check rejects most observations, so that none is shut out.
+    leniency: float = 1.0
+    # Why the run cannot go on.
+    failure: str | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.index == self.count or self.failure is not None
+
+    @property
+    def status(self) -> Status:
+        return Status("assimilating", self.index / self.count, f"cycle {self.index:,}")
+
+
+class Record(NamedTuple):
+    """What one cycle did. Its members are equally likely."""
+
+    batch: Batch
+    forecast: Tensor
+    predicted: Tensor
+    analysis: Tensor
+    # The analysis from which to forecast.
+    launch: Tensor
+    rejected: Tensor | None
+    replaced: int
+    inflation: Tensor | float
+    # The start of a smoother's window, once no more observations will move it.
+    smoothed: Tensor | None
+
+
+@dataclass(frozen=True)
+class Cycler:
+    forecaster: Forecaster
+    method: Method
+    # Of the background check, in deviations.
+    threshold: float
+    # The spread that inflation may give each estimated parameter: that of its prior.
+    parameter_spread: Tensor
+
+    @classmethod
+    def starting_from(
+        cls, members: Tensor, forecaster: Forecaster, method: Method, threshold: float
+    ) -> "Cycler":
+        parameters = Moments(members[:, forecaster.system.state_size :])
+        return cls(forecaster, method, threshold, parameters.variance.sqrt())
+
+    def first(self, members: Tensor) -> Cycle:
+        memory = self.method.begin(self.forecaster, members)
+        return Cycle(0, len(self.forecaster.schedule), members, memory)
+
+    def step(self, state: Cycle, key: Key) -> tuple[Cycle, Record | None]:
+        batch, system = self.forecaster.schedule.batch(state.index), self.forecaster.system
+        problem, count = self.pose(state, batch, key), 0
+        if (blown := blown_up(system, problem.start, problem.forecast)) is not None:
+            if len(blown) - (count := int(blown.sum())) < 2:
+                return replace(state, failure=f"{count} of the {len(blown)} members blew up"), None
+            ensembles = (problem.start, problem.forecast, problem.predicted)
+            start, forecast, predicted = replaced(ensembles, blown, problem.generator)
+            start, forecast = system.bounded(start), system.bounded(forecast)
+            problem = replace(problem, start=start, forecast=forecast, predicted=predicted)
+
+        problem, rejected, leniency = self._screened(problem, state.leniency)
+        if batch.withheld is not None:
+            problem = replace(problem, precision=problem.precision * ~batch.withheld)
+        following, analysis, launch, factors, smoothed = self.analyse(state, problem)
+        forecast, predicted = problem.forecast, problem.predicted
+        if (chosen := self.method.equally_likely(state.memory)) is not None:
+            forecast, predicted = forecast[chosen], predicted[chosen]
+            launch = analysis = analysis[self.method.equally_likely(following.memory)]
+        if leniency != state.leniency:
+            following = replace(following, leniency=leniency)
+        return following, Record(
+            batch, forecast, predicted, analysis, launch, rejected, count, factors, smoothed
+        )
+
+    def pose(self, state: Cycle, batch: Batch, key: Key) -> Problem:
+        forecaster, index, lag = self.forecaster, state.index, self.method.lag
+
+        def run(members: Tensor) -> tuple[Tensor, list[Tensor]]:
+            earlier, predictions = range(max(0, index + 1 - lag), index), []
+            for own, cycle in (
+                *((forecaster.schedule.batch(c), c) for c in earlier),
+                (batch, index),
+            ):
+                members, predicted = forecaster.cycle(members, cycle, own)
+                predictions.append(predicted)
+            return members, predictions
+
+        def observe(members: Tensor) -> tuple[Tensor, list[Tensor]]:
+            """Earlier observations see the forecast at their own time, plus the increment."""
+            time = forecaster.schedule.edges[index + 1]
+            seen = forecaster.predict(members, time, batch.network)
+            if batch.stops and len(members) == len(forecast):
+                seen = seen + (predicted - forecaster.predict(forecast, time, batch.network))
+            return members, [seen]
+
+        forecast, (*_, predicted) = run(state.members)
+        return Problem(
+            state.members if lag else forecast,
+            forecast,
+            predicted,
+            batch.values,
+            batch.precision,
+            batch.network,
+            run if lag else observe,
+            key.generator(forecast.device),
+        )
+
+    def _screened(self, problem: Problem, leniency: float) -> tuple[Problem, Tensor | None, float]:
+        if not problem.network.size:
+            return problem, None, leniency
+        failed = background_check(
+            problem.predicted, problem.values, problem.precision, self.threshold, leniency
+        )
+        if failed is None:
+            return problem, None, 1.0
+        offered = problem.precision > 0
+        rejected = failed & offered
+        shut_out = bool(2 * rejected.sum() > offered.sum())
+        problem = replace(
+            problem,
+            predicted=problem.predicted.nan_to_num(0.0, 0.0, 0.0),
+            precision=problem.precision * ~failed,
+        )
+        return problem, rejected, min(2 * leniency, MOST_LENIENCY) if shut_out else 1.0
+
+    def analyse(
+        self, state: Cycle, problem: Problem
+    ) -> tuple[Cycle, Tensor, Tensor, Tensor | float, Tensor | None]:
+        """The next state, and the last five entries of a `Record` but for the counts."""
+        method, system, index = self.method, self.forecaster.system, state.index
+        informed = bool(problem.network.size) and bool(problem.precision.any())
+        analysis, start, memory = (
+            method.analyse(problem, state.memory)
+            if informed or method.revisits
+            else Update(problem.forecast, problem.start if method.lag else None, state.memory)
+        )
+        launch, carried, inflation = analysis, start, state.inflation
+        factors: Tensor | float = 1.0
+        if informed and isinstance(method, EnsembleKalman):
+            factors, inflation = method.inflation.factors(
+                problem.forecast, analysis, inflation, local=memory is not None
+            )
+            count, generator = len(analysis), problem.generator
+            mixing = random_rotation(count, generator, analysis) if method.rotate else None
+            launch = self._inflated(analysis, factors, mixing)
+            carried = None if start is None else self._inflated(start, factors, mixing)
+            analysis = analysis if method.inflation.anticipates else launch
+        same = analysis is launch
+        launch = system.bounded(launch)
+        analysis = launch if same else system.bounded(analysis)
+
+        smoothed = None
+        carried = launch if carried is None else system.bounded(carried)
+        if start is not None and (leaving := index + 1 - method.lag) >= 0:
+            ((carried, _),) = self.forecaster.through(carried, range(leaving, leaving + 1))
+            smoothed = system.bounded(start) if leaving else None
+        following = Cycle(index + 1, state.count, carried, memory, inflation, state.leniency)
+        return following, analysis, launch, factors, smoothed
+
+    def _inflated(self, members: Tensor, factors: Tensor | float, mixing: Tensor | None) -> Tensor:
+        if mixing is None and not isinstance(factors, Tensor) and factors == 1:
+            return members
+        mean, system = members.mean(0), self.forecaster.system
+        anomalies = members - mean
+        if system.estimated:
+            spread = anomalies[:, system.state_size :].std(0)
+            room = (self.parameter_spread / spread).nan_to_num(1.0, math.inf).clamp(min=1.0)
+            limits = torch.cat([room.new_full((system.state_size,), math.inf), room])
+            factors = limits.clamp(max=factors)
+        return (anomalies if mixing is None else mixing @ anomalies).mul_(factors).add_(mean)

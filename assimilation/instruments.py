@@ -1,0 +1,209 @@
+"""What a set of observations would read at each of its sites, for a given state."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mizzle.assimilation.geometry import Floats, Indices
+from mizzle.assimilation.observed import Observed
+from mizzle.assimilation.system import System
+from mizzle.dynamics.base import State
+from mizzle.dynamics.grid import Grid
+from mizzle.errors import DataError, ModelError, choices, listing
+from mizzle.execution.batching import DEFAULT_MEMORY, Executor, Rows
+from mizzle.execution.guard import Guard
+from mizzle.execution.tensors import PLACEMENT, as_floats, as_tensor
+from mizzle.operators.points import locate, stencil
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An array as a table: a row for each time, and a column for each site.
+
+    Where the sites move, every value has a site of its own, and there is one row.
+    """
+
+    rows: Mapping[Hashable, int]
+    columns: Mapping[Hashable, int]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return math.prod(self.rows.values()), math.prod(self.columns.values())
+
+    def table(self, variable: xr.Variable, *, compact: bool = False) -> Floats:
+        """With `compact`, what is the same at all sites has one column."""
+        narrow = compact and not set(variable.dims) & set(self.columns)
+        spread = variable.set_dims({**self.rows, **({} if narrow else self.columns)})
+        if spread.shape != (*self.rows.values(), *(() if narrow else self.columns.values())):
+            raise ValueError(f"it has the sizes {dict(variable.sizes)}")
+        return as_floats(spread.to_numpy()).reshape(self.shape[0], 1 if narrow else self.shape[1])
+
+    def along_sites(self, variable: xr.Variable) -> NDArray[Any]:
+        return variable.set_dims(dict(self.columns)).to_numpy().ravel()
+
+
+@dataclass(frozen=True)
+class Instrument:
+    """Each site reads a weighted sum of some entries of one field."""
+
+    # The fields that it needs, and from a batch of them the field that it reads.
+    names: tuple[str, ...]
+    field: Callable[[State], Tensor]
+    field_size: int
+    # None for an operator, which is taken to give the data's own.
+    units: str | None
+    entries: Indices
+    weights: Floats
+    inside: NDArray[np.bool_]
+    # Along those of the grid's axes for which the data have a coordinate.
+    positions: Mapping[str, NDArray[Any]]
+
+    @classmethod
+    def of(
+        cls, observed: Observed, time: xr.DataArray, system: System
+    ) -> tuple["Instrument", Layout]:
+        data, grid = observed.data, system.dynamics.grid
+        dims: Sequence[str]
+        if observed.operator is None:
+            name = observed.variable or observed.name
+            system.dynamics.check_names([name], system.declared, "variable")
+            names, dims, units = (name,), system.declared[name].dims, system.declared[name].units
+            field: Callable[[State], Tensor] = lambda fields: fields[name]  # noqa: E731
+            on_grid = True
+        else:
+            operator = _Operator(observed.operator, system, observed.name)
+            dims, on_grid = _output_dims(observed, time, system, operator.shape)
+            names, field, units = operator.names, operator, None  # type: ignore[assignment]
+
+        found = {**_known_positions(data, grid), **(locate(data, grid, dims) if on_grid else {})}
+        moving = any(set(time.dims) & set(position.dims) for position in found.values())
+        fixed = not on_grid or (time.ndim < 2 and not moving)
+        rows = dict(time.sizes) if fixed else {}
+        order = [dim for dim in data.dims if dim not in rows] if on_grid else dims
+        layout = Layout(rows, {dim: data.sizes[dim] for dim in order})
+        positions = {
+            dim: layout.along_sites(position)
+            for dim, position in found.items()
+            if set(position.dims) <= set(layout.columns)
+        }
+        count = layout.shape[1]
+        if on_grid and dims:
+            entries, weights, inside = stencil(grid, dims, {dim: positions[dim] for dim in dims})
+        else:
+            entries = np.zeros((count, 1), np.intp) if on_grid else np.arange(count)[:, None]
+            weights, inside = np.ones((count, 1)), np.ones(count, bool)
+        if (weights.max(1)[inside] > 1 - 1e-12).all():
+            entries = np.take_along_axis(entries, weights.argmax(1)[:, None], 1)
+            weights = np.ones(entries.shape)
+        size = math.prod(grid.shape(dims)) if on_grid else count
+        return cls(names, field, size, units, entries, weights, inside, positions), layout
+
+    def at(self, sites: Indices) -> Callable[[State], Tensor]:
+        """The function from a batch of states to the readings of `sites`, a row for each state."""
+        entries, size = self.entries[sites], self.field_size
+        if np.array_equal(entries, np.arange(size)[:, None]):
+            return lambda fields: self.field(fields).reshape(-1, size)
+        corners = torch.as_tensor(entries.T.copy(), device=PLACEMENT.get().device)
+        weights = as_tensor(self.weights[sites].T) if len(corners) > 1 else None
+
+        def read(fields: State) -> Tensor:
+            flat = self.field(fields).reshape(-1, size)
+            if weights is None:
+                return flat[:, corners[0]]
+            total = flat[:, corners[0]] * weights[0]
+            for corner, weight in zip(corners[1:], weights[1:], strict=True):
+                total = torch.addcmul(total, flat[:, corner], weight)
+            return total
+
+        return read
+
+
+class _Noting(Mapping[str, Tensor]):
+    """Fields that note which of them were asked for."""
+
+    def __init__(self, fields: State, owner: str) -> None:
+        self.fields, self.owner, self.asked = fields, owner, dict[str, None]()
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.fields:
+            raise ModelError(f"{self.owner} asks for {name!r}. {choices(name, self.fields)}")
+        self.asked[name] = None
+        return self.fields[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.fields)
+
+    def __len__(self) -> int:
+        return len(self.fields)
+
+
+class _Operator:
+    """A user's function of one state, run on a batch."""
+
+    def __init__(self, function: Callable[[State], Tensor], system: System, name: str) -> None:
+        placement, owner = PLACEMENT.get(), f"The operator of {name!r}"
+        ones = {n: torch.ones(shape, **placement.options) for n, shape in system.shapes.items()}
+        example = _Noting(ones, owner)
+        with Guard(placement, lenient=True):
+            self.shape = tuple(as_tensor(function(example)).shape)
+        if not example.asked:
+            raise ModelError(f"{owner} reads nothing of the state.")
+        self.function, self.names = function, tuple(example.asked)
+        pair = {name: torch.stack([ones[name]] * 2) for name in self.names}
+        self.executor = Executor.plan(self._one, pair, placement, DEFAULT_MEMORY)
+
+    def _one(self, fields: Rows) -> Rows:
+        return {"field": as_tensor(self.function(fields))}
+
+    def __call__(self, fields: State) -> Tensor:
+        own = {name: fields[name] for name in self.names}
+        first = own[self.names[0]]
+        results = self.executor.rows(self._one, own, len(first))
+        return results["field"] if results else first.new_full((len(first), *self.shape), math.nan)
+
+
+def _output_dims(
+    observed: Observed, time: xr.DataArray, system: System, shape: tuple[int, ...]
+) -> tuple[tuple[str, ...], bool]:
+    """The axes of what an operator returns, and whether they are the grid's."""
+    data, grid = observed.data, system.dynamics.grid
+    own = tuple(str(dim) for dim in data.dims if dim not in time.dims)
+    if observed.dims is not None:
+        options = {(observed.dims,) if isinstance(observed.dims, str) else tuple(observed.dims)}
+    else:
+        known = _known_positions(data, grid).keys()
+        spans = {field.dims for field in system.declared.values()}
+        options = {dims[first:] for dims in spans for first in range(len(dims))}
+        options = {dims for dims in options if set(dims) <= known}
+        options |= set() if any(set(own) == set(dims) for dims in options) else {own}
+    fitting = [
+        (dims, on_grid)
+        for dims in options
+        for on_grid in [set(dims) <= grid.sizes.keys()]
+        if on_grid or set(dims) == set(own)
+        if shape == (grid.shape(dims) if on_grid else tuple(data.sizes[dim] for dim in dims))
+    ]
+    if len(fitting) != 1:
+        raise DataError(
+            f"The operator of {observed.name!r} returns the shape {shape}, which fits "
+            f"{'several' if fitting else 'none'} of these axes: {listing(sorted(options))}. It "
+            "must return a field on the grid, or the data at one time; `dims` says which."
+        )
+    return fitting[0]
+
+
+def _known_positions(data: xr.DataArray, grid: Grid) -> dict[str, xr.Variable]:
+    found: dict[str, xr.Variable] = {}
+    for dim in grid.coords:
+        try:
+            found |= locate(data, grid, [dim])
+        except DataError:
+            continue
+    return found

@@ -1,0 +1,174 @@
+"""A filter's likelihood of the observations, as a score in a probabilistic program."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import xarray as xr
+from torch import Tensor
+
+from mizzle.assimilation.choice import parse_method
+from mizzle.assimilation.cycling import Cycle, Cycler
+from mizzle.assimilation.experiment import Experiment
+from mizzle.assimilation.forecasting import Forecaster
+from mizzle.assimilation.method import Method
+from mizzle.assimilation.noise import Uncertainty
+from mizzle.assimilation.observed import Errors, Observations
+from mizzle.assimilation.running import as_dataset
+from mizzle.assimilation.system import System
+from mizzle.assimilation.twin import Twin
+from mizzle.dynamics.base import Dynamics
+from mizzle.dynamics.inputs import Labelled
+from mizzle.errors import GradientError, SettingsError, listing
+from mizzle.execution.random import Key
+from mizzle.execution.tensors import PLACEMENT, Placement, Value, as_tensor
+from mizzle.program.primitives import factor
+from mizzle.program.run import Model, current_run
+
+# A forecast this many errors away from an observation has blown up.
+_HOPELESS = 1e8
+_NUMBERS_AT_ONCE = {"cpu": 2**17}
+_NUMBERS_ELSEWHERE = 2**24
+
+
+class FilterLikelihood:
+    """The log likelihood of `observations` as a function of the parameters of `dynamics`.
+
+    It sums each cycle's log density of the observations given the forecast. The arguments are
+    those of `assimilate`. `seed` fixes every random number, so that equal parameters score equally.
+    There is no background check, as a draw would gain from what it had rejected.
+    """
+
+    def __init__(
+        self,
+        dynamics: Dynamics,
+        observations: Observations | Twin,
+        method: str | Method = "letkf",
+        *,
+        error: Errors = None,
+        initial: Labelled | xr.DataTree | None = None,
+        spread: Uncertainty | None = None,
+        spin_up: float = 0.0,
+        start: Any = None,
+        times: Any = None,
+        params: Mapping[str, float] | None = None,
+        model_error: Uncertainty | None = None,
+        seed: int = 0,
+        **settings: Any,
+    ) -> None:
+        given = dict(locals())
+        own = {name: given[name] for name in Experiment.__annotations__ if name in given}
+        own |= {"method": parse_method(method, settings), "initial": as_dataset(initial)}
+        self.experiment, self.key = Experiment(**own), Key.from_seed(seed)
+        if not self.experiment.method.has_likelihood:
+            name = type(self.experiment.method).__name__
+            raise SettingsError(f"{name} has no likelihood. Choose a filter.")
+        self._prepared: dict[Placement, tuple[Forecaster, Tensor, Any]] = {}
+        self._prepare()
+
+    def __call__(self, params: Mapping[str, Value]) -> Tensor:
+        """One score, or one for each entry of the parameters. Minus infinity after a blow-up."""
+        dynamics, names = self.experiment.dynamics, list(params)
+        dynamics.check_names(names, dynamics.parameters, "parameter")
+        values = torch.stack(torch.broadcast_tensors(*map(as_tensor, params.values())), -1)
+        current_run().context.costly = True
+        if values.requires_grad and torch.is_grad_enabled():
+            raise GradientError(
+                "A filter's likelihood has no gradient. Use method='auto', 'smc' or 'mh'."
+            )
+        # The filter needs none of the mending that a program's own code gets.
+        with torch._C.DisableTorchFunction():
+            scores: Tensor = _OutsideVmap.apply(values, functools.partial(self._score_rows, names))
+        return scores
+
+    def _prepare(self) -> tuple[Forecaster, Tensor, Any]:
+        if (placement := PLACEMENT.get()) not in self._prepared:
+            with torch.no_grad():
+                forecaster, _, _ = self.experiment.forecaster(self.key)
+                members, _ = self.experiment.begin(forecaster, self.key)
+                memory = self.experiment.method.begin(forecaster, members)
+            self._prepared[placement] = forecaster, members, memory
+        return self._prepared[placement]
+
+    def _score_rows(self, names: Sequence[str], values: Tensor) -> Tensor:
+        _, members, _ = self._prepare()
+        rows, score = values.reshape(-1, len(names)), functools.partial(self._score, names)
+        if len(rows) == 1:
+            return score(rows[0]).reshape(values.shape[:-1])
+        size = max(1, _NUMBERS_AT_ONCE.get(rows.device.type, _NUMBERS_ELSEWHERE) // members.numel())
+        scores: Tensor = torch.vmap(score, randomness="same", chunk_size=size)(rows)
+        return scores.reshape(values.shape[:-1])
+
+    def _score(self, names: Sequence[str], values: Tensor) -> Tensor:
+        forecaster, members, memory = self._prepare()
+        dynamics, method = self.experiment.dynamics, self.experiment.method
+        params = {**forecaster.system.params, **dict(zip(names, values, strict=True))}
+        forecaster = replace(forecaster, system=System(dynamics, params, {}))
+        cycler = Cycler.starting_from(members, forecaster, method, math.inf)
+        total = values.new_zeros(())
+        for name in names:
+            low, high = dynamics.parameters[name].bounds
+            total = torch.where((low <= params[name]) & (params[name] <= high), total, -math.inf)
+        state = Cycle(0, len(forecaster.schedule), members + values.new_zeros(()), memory)
+        while not state.done:
+            batch = forecaster.schedule.batch(state.index)
+            problem = cycler.pose(state, batch, self.key.child("cycles", state.index))
+            if batch.withheld is not None:
+                problem = replace(problem, precision=problem.precision * ~batch.withheld)
+            misfit = torch.linalg.vector_norm(problem.misfits(problem.predicted))
+            sound = (misfit < _HOPELESS) & problem.forecast.sum().isfinite()
+            # A draw that has failed carries on with harmless numbers, beside the others.
+            problem = replace(
+                problem,
+                forecast=torch.where(sound, problem.forecast, members),
+                predicted=torch.where(sound, problem.predicted, problem.values),
+            )
+            gained = method.log_likelihood(problem, state.memory) if batch.network.size else 0.0
+            total = torch.where(sound, total + gained, -math.inf)
+            state, *_ = cycler.analyse(state, problem)
+        return total
+
+
+def filter_model(
+    dynamics: Dynamics,
+    observations: Observations | Twin,
+    method: str | Method = "letkf",
+    *,
+    unknown: str | Sequence[str] | None = None,
+    **arguments: Any,
+) -> Model:
+    """A model for `mz.infer`, which a `FilterLikelihood` with these `arguments` scores.
+
+    The `unknown` parameters, or all but those in `params`, have their declared priors.
+    """
+    likelihood = FilterLikelihood(dynamics, observations, method, **arguments)
+    fixed = arguments.get("params") or {}
+    free = [name for name in dynamics.parameters if name not in fixed]
+    names = free if unknown is None else [unknown] if isinstance(unknown, str) else list(unknown)
+    dynamics.check_names(names, dynamics.parameters, "parameter")
+    if not names or not set(names) <= set(free):
+        raise SettingsError(f"Name one or more unknowns among the free: {listing(free) or 'none'}.")
+
+    def model() -> None:
+        factor("observations", likelihood(dynamics.sample_parameters(*names)))
+
+    return model
+
+
+class _OutsideVmap(torch.autograd.Function):
+    """Hands the function all the draws of a program's batch, so that they can share their noise."""
+
+    @staticmethod
+    def forward(values: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        return function(values)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """There is no gradient to prepare for."""
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, values: Tensor, function: Any) -> tuple[Tensor, int]:
+        return _OutsideVmap.apply(values.movedim(in_dims[0], 0), function), 0

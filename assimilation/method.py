@@ -1,0 +1,126 @@
+"""What the cycle gives a method of assimilation, and what it gets back."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from pydantic import Field, field_validator
+from torch import Tensor
+
+from mizzle.assimilation.forecasting import Forecaster
+from mizzle.assimilation.inflation import Adaptive, Inflation, Multiplicative
+from mizzle.assimilation.schedule import Network
+from mizzle.errors import SettingsError
+from mizzle.settings import Settings
+
+MAX_MEMBERS = 1_000_000
+# A transform of the members is a square matrix.
+MAX_TRANSFORMED = 10_000
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One analysis. Ensembles have a row for each member."""
+
+    # At the start of the method's window, and at the time of the analysis.
+    start: Tensor
+    forecast: Tensor
+    # What each member of the forecast would have been observed to be.
+    predicted: Tensor
+    values: Tensor
+    # One over each observation's error, and zero for those that are not to be used.
+    precision: Tensor
+    network: Network
+    # From another `start`, with the same model noise: the forecast, and what it predicts of each
+    # cycle in the window.
+    rerun: Callable[[Tensor], tuple[Tensor, list[Tensor]]]
+    generator: torch.Generator
+
+    def table(self, innovations: Tensor | None = None) -> Tensor:
+        """The observed anomalies and the mean's innovation, as `kalman_update` takes them."""
+        mean = self.predicted.mean(0)
+        own = (self.values - mean)[None] if innovations is None else innovations
+        scale = self.precision / math.sqrt(len(self.predicted) - 1)
+        return torch.cat([(self.predicted - mean).T, own.T], 1).mul_(scale[:, None])
+
+    def misfits(self, predicted: Tensor) -> Tensor:
+        return torch.where(self.precision > 0, self.values - predicted, 0.0) * self.precision
+
+    def log_normaliser(self) -> Tensor:
+        """The constant of the observations' normal density."""
+        density = self.precision / math.sqrt(2 * math.pi)
+        return torch.where(density > 0, density, 1.0).log().sum()
+
+
+class Update(NamedTuple):
+    analysis: Tensor
+    # What the observations say of the start of the window, if the method has one.
+    start: Tensor | None = None
+    memory: Any = None
+
+
+class Method(Settings):
+    """The settings of one method of assimilation.
+
+    Its `memory` is whatever it works out beforehand, or carries from one cycle to the next.
+    """
+
+    name: ClassVar[str]
+    most_members: ClassVar[int] = MAX_TRANSFORMED
+    # Whether members that start alike come apart through the method's own noise.
+    makes_spread: ClassVar[bool] = False
+    has_likelihood: ClassVar[bool] = False
+    # Whether it has work to do in a cycle with no observations.
+    revisits: ClassVar[bool] = False
+
+    # Unless it is set, an initial ensemble decides.
+    members: int = 40
+
+    @field_validator("members")
+    @classmethod
+    def _enough(cls, members: int) -> int:
+        if members < 2:
+            raise SettingsError(
+                f"An ensemble needs at least two members to have a spread, not {members}."
+            )
+        if members > cls.most_members:
+            raise SettingsError(f"{cls.__name__} takes up to {cls.most_members:,} members.")
+        return members
+
+    @property
+    def lag(self) -> int:
+        """How many cycles before the analysis its window starts."""
+        return 0
+
+    def begin(self, forecaster: Forecaster, members: Tensor) -> Any:
+        """The first memory."""
+        return None
+
+    def analyse(self, problem: Problem, memory: Any) -> Update:
+        raise NotImplementedError
+
+    def equally_likely(self, memory: Any) -> Tensor | None:
+        """Where members have weights, a choice of them that has none."""
+        return None
+
+    def log_likelihood(self, problem: Problem, memory: Any) -> Tensor:
+        """Of this cycle's observations, given the earlier ones."""
+        raise NotImplementedError
+
+
+class EnsembleKalman(Method):
+    """A method whose gain comes from the members' spread, which therefore needs upkeep."""
+
+    # A number is `Multiplicative`.
+    inflation: Inflation = Field(default_factory=Adaptive)
+    # Whether to mix the anomalies at random after each analysis, which evens out the members.
+    rotate: bool = False
+
+    @field_validator("inflation", mode="before")
+    @classmethod
+    def _from_plain_values(cls, value: Any) -> Any:
+        if value is None or isinstance(value, int | float):
+            return Multiplicative(factor=1.0 if value is None else value)
+        return Inflation.named(value) if isinstance(value, str | dict) else value

@@ -1,0 +1,155 @@
+"""One analysis of members that an outside model wrote."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from mizzle.assimilation.choice import parse_method
+from mizzle.assimilation.instruments import Instrument
+from mizzle.assimilation.member_files import at_one_time, destinations, read_members, write_members
+from mizzle.assimilation.method import EnsembleKalman, Method
+from mizzle.assimilation.observed import Errors, Observations, Observed, described
+from mizzle.assimilation.running import assimilate
+from mizzle.assimilation.system import System
+from mizzle.assimilation.timing import Clock, time_of
+from mizzle.dynamics.base import Dynamics, State, Variable
+from mizzle.dynamics.grid import Grid
+from mizzle.errors import DataError, SettingsError, listing
+from mizzle.execution.tensors import as_tensor
+from mizzle.io.paths import PathLike, find_files
+
+
+def analyse(
+    members: xr.Dataset | PathLike | Iterable[PathLike],
+    observations: Observations,
+    method: str | Method = "letkf",
+    *,
+    error: Errors = None,
+    variables: Sequence[str] | None = None,
+    bounds: Mapping[str, Sequence[float]] | None = None,
+    periodic: str | Sequence[str] = (),
+    window: float = 0.0,
+    folder: PathLike | None = None,
+    **options: Any,
+) -> xr.DataTree:
+    """Update `members`: files, or a Dataset along "member". The result is as from `assimilate`.
+
+    The `variables`, or all that vary between members, are analysed within their `bounds`. Points
+    that are NaN in any member stay as they are. Observations count if they have no time, or lie
+    within `window` seconds of the members'. With `folder`, each file is copied there with its
+    analysis. There is no inflation unless the method sets one. `options` go to `assimilate`.
+    """
+    variables = [variables] if isinstance(variables, str) else variables
+    files = [] if isinstance(members, xr.Dataset) else find_files(members)
+    if folder is not None and not files:
+        raise SettingsError("`folder` takes copies of member files, but a Dataset was given.")
+    if not 0 <= window < math.inf:
+        raise SettingsError(f"window is a length of time, so it cannot be {window!r}.")
+    targets = [] if folder is None else destinations(files, folder)
+    whole = at_one_time(
+        members if isinstance(members, xr.Dataset) else read_members(files, variables)
+    )
+    if lacking := [name for name in variables or () if name not in whole]:
+        raise DataError(f"The members lack {listing(lacking)}. They have {listing(whole)}.")
+    names = list(variables or (str(name) for name, field in whole.items() if _varies(field)))
+    if not names:
+        raise DataError("No variable differs between the members.")
+    prior = whole[names].transpose("member", ...)
+    valid = prior.notnull().all("member")
+
+    dynamics = _Snapshot(prior, bounds or {}, periodic)
+    observed, now = _timed(described(observations, error, dynamics), time_of(prior))
+    stated = str(now.attrs.get("units") or "1").partition(" since ")[0]
+    dynamics.time_units = stated if now.dtype.kind in "fiu" else "s"
+    clock = Clock(now, dynamics.time_units)
+    first, last = xr.DataArray(clock.labels(clock.numbers(now) + np.array([-window, window])))
+    filled = prior.reset_coords(drop=True)
+    if not all(mask.all() for mask in valid.values()):
+        observed = [_away_from_gaps(own, dynamics, valid) for own in observed]
+        filled = filled.where(valid.reset_coords(drop=True), 0.0)
+    for name, limits in (bounds or {}).items():
+        filled[name] = filled[name].clip(*limits)
+    chosen = parse_method(method, {})
+    if isinstance(chosen, EnsembleKalman) and "inflation" not in chosen.model_fields_set:
+        options.setdefault("inflation", None)
+    result = assimilate(
+        dynamics, observed, chosen, initial=filled, start=first, times=last, **options
+    )
+
+    groups = {
+        name: node.to_dataset().isel(time=0, missing_dims="ignore")
+        for name, node in result.children.items()
+    }
+    groups = {name: group.assign_coords(time=now.variable) for name, group in groups.items()}
+    for name in names:
+        for stage in ("forecast", "analysis"):
+            for own in {name, f"{name}_spread", f"{name}_members"} & set(groups[stage]):
+                groups[stage][own] = groups[stage][own].where(valid[name].variable)
+        analysed = groups["ensemble"][name]
+        groups["ensemble"][name] = analysed.where(valid[name].variable, prior[name].variable)
+    write_members(groups["ensemble"], files if targets else [], targets)
+    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=result.attrs), **groups})
+
+
+class _Snapshot(Dynamics):
+    """The members' variables, as a model in which nothing happens."""
+
+    takes_batches = True
+
+    def __init__(
+        self, members: xr.Dataset, bounds: Mapping[str, Sequence[float]], periodic: Sequence[str]
+    ) -> None:
+        self.check_names(bounds, dict.fromkeys(map(str, members)), "variable")
+        axes = {str(dim): members[dim] for dim in members.dims if dim != "member"}
+        self.grid = Grid(periodic, **axes)
+        self.variables = {
+            str(name): Variable(
+                str(field.attrs.get("long_name", name)),
+                str(field.attrs.get("units") or "1"),
+                tuple(map(str, field.dims[1:])),
+                bounds=(low, high),
+            )
+            for name, field in members.items()
+            for low, high in [bounds.get(str(name), (-math.inf, math.inf))]
+        }
+
+    def step(self, state: State, params: State, time: float, dt: float) -> State:
+        return state
+
+
+def _varies(field: xr.DataArray) -> bool:
+    if "member" not in field.dims or field.dtype.kind != "f":
+        return False
+    return bool((field.max("member") > field.min("member")).any())
+
+
+def _timed(
+    observed: list[Observed], now: xr.DataArray | None
+) -> tuple[list[Observed], xr.DataArray]:
+    """The observations, all with a time; and the time of the analysis."""
+    times = [time_of(own.data) for own in observed]
+    if now is None:
+        stated = [time for time in times if time is not None]
+        if len({value for time in stated for value in np.unique(time)}) > 1:
+            raise DataError("The observations have several times and the members none. Select one.")
+        now = stated[0][(0,) * stated[0].ndim] if stated else xr.DataArray(0.0)
+    return [
+        replace(own, data=own.data.assign_coords(time=now.variable)) if time is None else own
+        for own, time in zip(observed, times, strict=True)
+    ], now
+
+
+def _away_from_gaps(observed: Observed, dynamics: Dynamics, valid: xr.Dataset) -> Observed:
+    """`observed`, missing wherever it would draw on a point that the members do not have."""
+    time = time_of(observed.data)
+    assert time is not None
+    instrument, layout = Instrument.of(observed, time, System(dynamics, {}, {}))
+    gaps = {name: as_tensor(np.where(valid[name], 1.0, np.nan))[None] for name in instrument.names}
+    readings = instrument.at(np.arange(layout.shape[1]))(gaps).cpu().numpy()
+    sound = np.isfinite(readings[0]) | ~instrument.inside
+    mask = xr.Variable(tuple(layout.columns), sound.reshape(tuple(layout.columns.values())))
+    return replace(observed, data=observed.data.where(mask).assign_attrs(observed.data.attrs))

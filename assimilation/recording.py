@@ -1,0 +1,166 @@
+"""Turning cycles into a result. Small ones wait in a buffer, and are dealt with together."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from mizzle.assimilation import verification
+from mizzle.assimilation.cycling import Record
+from mizzle.assimilation.forecasting import Forecaster
+from mizzle.assimilation.storing import InMemory, OnDisk, Plan
+from mizzle.assimilation.system import System
+from mizzle.assimilation.verification import in_chunks, moments, stacked
+from mizzle.execution.random import Key
+from mizzle.scores import crps_ensemble, rank_of_truth
+
+_BUFFERED_NUMBERS = 2**18
+STAGES = ("forecast", "analysis")
+
+
+def field_plan(system: System, time: xr.Variable, members: int, keep_members: bool) -> Plan:
+    """The mean, spread and perhaps members of each field. One member stands for a single run."""
+    coords = {dim: axis.variable for dim, axis in system.dynamics.grid.coords.items()}
+    variables: dict[str, tuple[tuple[str, ...], Mapping[str, str]]] = {}
+    for name, field in system.declared.items():
+        variables[name] = (("time", *field.dims), field.attrs)
+        if members > 1:
+            about = {"long_name": f"spread of {field.meaning}", "units": field.units}
+            variables[f"{name}_spread"] = (("time", *field.dims), about)
+        if keep_members:
+            variables[f"{name}_members"] = (("time", "member", *field.dims), field.attrs)
+            coords["member"] = xr.Variable("member", np.arange(members))
+    return Plan(xr.Dataset(coords={"time": time, **coords}), variables)
+
+
+class Recorder:
+    def __init__(
+        self,
+        forecaster: Forecaster,
+        store: InMemory | OnDisk,
+        truth: Mapping[str, Tensor],
+        members: int,
+        keep_members: bool,
+        key: Key,
+    ) -> None:
+        """`truth` has a row for each cycle of the fields whose true values are known."""
+        self.system, self.schedule = forecaster.system, forecaster.schedule
+        self.store, self.truth, self.members, self.key = store, truth, members, key
+        self.keep_members = keep_members
+        cycles, sources = len(self.schedule), len(self.schedule.sources)
+        kinds = ("spread", "rmse", "crps") if truth else ("spread",)
+        self.by_field = {
+            f"{stage}_{kind}": np.full((cycles, len(self.system.declared)), np.nan)
+            for kind in kinds
+            for stage in STAGES
+        }
+        self.by_source: dict[str, Any] = {
+            **{name: np.zeros((cycles, sources), np.int64) for name in verification.COUNTS},
+            **{name: np.full((cycles, sources), np.nan) for name in verification.INNOVATIONS},
+        }
+        self.field_ranks = np.zeros((len(self.system.declared), members + 1), np.int64)
+        self.source_ranks = np.zeros((sources, members + 1), np.int64)
+        self.inflation, self.replaced = np.full(cycles, np.nan), np.zeros(cycles, np.int64)
+        self.written = self._smoothed = self._numbers = 0
+        self._waiting: list[Record] = []
+
+    def add(self, record: Record) -> None:
+        self._waiting.append(record)
+        self._numbers += record.forecast.numel() + record.predicted.numel()
+        if self._numbers > _BUFFERED_NUMBERS:
+            self.flush()
+
+    def flush(self) -> None:
+        records, first = self._waiting, self.written
+        if not records:
+            return
+        self._waiting, self._numbers, self.written = [], 0, first + len(records)
+        cycles, times = slice(first, self.written), self.schedule.edges[first + 1 :]
+        generator = self.key.child(first).generator(records[0].forecast.device)
+        ensembles = {
+            stage: self._everything([getattr(record, stage) for record in records], times)
+            for stage in STAGES
+        }
+        for stage, members in ensembles.items():
+            self._score_fields(stage, members, cycles, generator)
+        self.add_smoothed([record.smoothed for record in records if record.smoothed is not None])
+        self.replaced[cycles] = [record.replaced for record in records]
+        factors = [record.inflation for record in records]
+        self.inflation[cycles] = [float(f.mean()) if isinstance(f, Tensor) else f for f in factors]
+        start = 0
+        for _, group in itertools.groupby(records, lambda record: record.batch.network):
+            alike = list(group)
+            own = {stage: e[start : start + len(alike)] for stage, e in ensembles.items()}
+            self._score_observations(alike, own, first + start, generator)
+            start += len(alike)
+
+    def add_smoothed(self, ensembles: Sequence[Tensor]) -> None:
+        if ensembles:
+            times = self.schedule.edges[self._smoothed + 1 :]
+            self.write("smoothed", ensembles, times, self._smoothed)
+            self._smoothed += len(ensembles)
+
+    def write(
+        self, group: str, ensembles: Sequence[Tensor], times: Sequence[float], first: int
+    ) -> None:
+        self._write(group, self._everything(ensembles, times), first)
+
+    def _everything(self, ensembles: Sequence[Tensor], times: Sequence[float]) -> Tensor:
+        return stacked([*map(self.system.everything, ensembles, times)])
+
+    def _write(self, group: str, members: Tensor, first: int) -> tuple[Tensor, Tensor]:
+        mean, variance = in_chunks(moments, members)
+        kept = {"": mean, "_spread": variance.sqrt()}
+        for suffix, rows in (kept | {"_members": members} if self.keep_members else kept).items():
+            values = rows.cpu().numpy()
+            for name, span in self.system.columns.items():
+                field = values[..., span].reshape((*values.shape[:-1], *self.system.shapes[name]))
+                self.store.write(group, name + suffix, first, field)
+        return mean, variance
+
+    def _score_fields(
+        self, stage: str, members: Tensor, cycles: slice, generator: torch.Generator
+    ) -> None:
+        mean, variance = self._write(stage, members, cycles.start)
+
+        def against(members: Tensor, truth: Tensor) -> list[Tensor]:
+            ranks = [rank_of_truth(members, truth, 1, generator)] if stage == "forecast" else []
+            return [crps_ensemble(members, truth, 1), *ranks]
+
+        for index, (name, span) in enumerate(self.system.columns.items()):
+            scores = {"spread": variance[:, span].mean(1).sqrt()}
+            if name in self.truth:
+                truth = self.truth[name][cycles]
+                crps, *ranks = in_chunks(against, members[..., span], truth)
+                scores["rmse"] = (mean[:, span] - truth).square().mean(1).sqrt()
+                scores["crps"] = crps.mean(1)
+                if ranks:
+                    self.field_ranks[index] += verification.histogram(ranks[0], self.members)
+            for kind, score in scores.items():
+                self.by_field[f"{stage}_{kind}"][cycles, index] = score.cpu().numpy()
+
+    def _score_observations(
+        self,
+        records: Sequence[Record],
+        ensembles: Mapping[str, Tensor],
+        first: int,
+        generator: torch.Generator,
+    ) -> None:
+        network = records[0].batch.network
+        if not network.size:
+            return
+
+        def seen(members: Tensor) -> Tensor:
+            predicted = network.predict(self.system.unpack(members.flatten(0, 1), network.names))
+            return predicted.unflatten(0, members.shape[:2]).mean(1)
+
+        change = seen(ensembles["analysis"]) - seen(ensembles["forecast"])
+        tables, ranks = verification.innovation_scores(records, change, generator)
+        for source, table in enumerate(tables):
+            self.source_ranks[source] += verification.histogram(ranks[source], self.members)
+            for name, score in table.items():
+                self.by_source[name][first : first + len(records), source] = score.cpu().numpy()

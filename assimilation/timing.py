@@ -1,0 +1,92 @@
+"""The times of observations and analyses, as the numbers that the model steps through."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+
+from mizzle.assimilation.geometry import Floats
+from mizzle.errors import DataError, listing
+from mizzle.io.times import claims_time, holds_dates
+from mizzle.io.units import convert
+
+
+def time_of(data: xr.DataArray | xr.Dataset) -> xr.DataArray | None:
+    """The coordinate that says when `data` hold."""
+    claimed = [name for name, axis in data.coords.items() if claims_time(name, axis)]
+    dated = [name for name, axis in data.coords.items() if holds_dates(axis)]
+    # Beside valid_time, `time` is when a forecast was issued.
+    for names in ([n for n in claimed if n == "valid_time"], claimed, dated):
+        if names:
+            return data["time" if "time" in names else names[0]]
+    return None
+
+
+class Clock:
+    """Numbers keep their zero, as in `mz.simulate`. Dates count from `origin`."""
+
+    def __init__(self, origin: xr.DataArray, units: str) -> None:
+        """`origin` is one time, whose kind and units the labels of results take."""
+        self.units, self.origin = units, origin.to_numpy().ravel()[0]
+        self.dated = holds_dates(origin) or origin.dtype.kind == "m"
+        self.stated = str(origin.attrs.get("units") or units)
+        self.attrs = dict(origin.attrs) | ({} if self.dated else {"units": self.stated})
+        if units == "1" and (self.dated or " since " in self.stated):
+            raise DataError("This model's time has no units, so its times must be plain numbers.")
+
+    def numbers(self, times: xr.DataArray) -> Floats:
+        """`times` in the model's units; NaN where they are missing."""
+        values, what = times.to_numpy(), f"The time {times.name or ''}".rstrip()
+        if self.dated != (values.dtype.kind not in "fiu"):
+            raise DataError(
+                f"The times mix dates with numbers: {listing([self.origin, *values.flat[:1]])}."
+            )
+        if self.dated:
+            try:
+                elapsed = (values - self.origin).astype("timedelta64[us]") / np.timedelta64(1, "s")
+            except TypeError:
+                raise DataError(
+                    f"{what} holds {values.flat[0]!r}, which cannot be compared with "
+                    f"{self.origin!r}. Give all times as dates of one calendar."
+                ) from None
+            return convert(np.asarray(elapsed, dtype=np.float64), "s", self.units, what)
+        stated = str(times.attrs.get("units") or self.stated)
+        labels = convert(values.astype(np.float64), stated, self.stated, what)
+        if " since " in self.stated:
+            labels = labels - float(self.origin)
+        return convert(labels, self.stated.partition(" since ")[0], self.units, what)
+
+    def labels(self, numbers: Floats) -> xr.Variable:
+        """The inverse of `numbers`."""
+        values: NDArray[Any]
+        if self.dated:
+            seconds = convert(numbers, self.units, "s", "The time")
+            elapsed = np.round(seconds * 1e6).astype("timedelta64[us]")
+            is_cftime = hasattr(self.origin, "calendar")
+            values = self.origin + (elapsed.astype(object) if is_cftime else elapsed)
+        else:
+            values = convert(numbers, self.units, self.stated.partition(" since ")[0], "The time")
+            values = values + (float(self.origin) if " since " in self.stated else 0.0)
+        return xr.Variable("time", values, self.attrs)
+
+
+def as_times(times: Any) -> xr.DataArray:
+    """One time or several. Text is read as a date."""
+    if isinstance(times, xr.DataArray):
+        return times
+    try:
+        return xr.DataArray(
+            pd.to_datetime(times) if np.asarray(times).dtype.kind == "U" else times, name="time"
+        )
+    except ValueError as error:
+        raise DataError(f"Cannot read {times!r} as a time: {error}") from None
+
+
+def distinct(stamps: Sequence[Floats], precision: float) -> Floats:
+    """The sorted times of all `stamps`. Those that differ only by rounding count as one."""
+    times = np.unique(np.concatenate(stamps))
+    times = times[np.isfinite(times)]
+    return times[np.diff(times, prepend=-np.inf) > precision * np.abs(times)]
