@@ -9,24 +9,17 @@ from numpy.typing import NDArray
 
 from mizzle.emulators.tables import as_numbers
 from mizzle.errors import DataError
+from mizzle.io.roles import role_of
 from mizzle.io.units import convert
 from mizzle.program.labels import Axes
 
 
-def _is_angle(
-    coordinate: xr.DataArray, names: tuple[str, ...], directions: tuple[str, ...]
-) -> bool:
-    units = str(coordinate.attrs.get("units", "")).lower()
-    named = str(coordinate.name).lower() in names and units.startswith("deg") == bool(units)
-    return named or (units.startswith("degree") and units.endswith(directions))
-
-
 def is_latitude(coordinate: xr.DataArray) -> bool:
-    return _is_angle(coordinate, ("lat", "latitude", "rlat"), ("north", "_n", "sn"))
+    return role_of(coordinate.name, coordinate.attrs) == "latitude"
 
 
 def is_longitude(coordinate: xr.DataArray) -> bool:
-    return _is_angle(coordinate, ("lon", "longitude", "rlon"), ("east", "_e", "se"))
+    return role_of(coordinate.name, coordinate.attrs) == "longitude"
 
 
 def in_units_of(given: Any, frame: xr.DataArray, what: str, *, difference: bool = False) -> Any:

@@ -89,8 +89,9 @@ class Emulator:
             if output.separate and 0 < lost < len(output.offset):
                 notes.append(f"{lost} entries of {output.name} are in too few runs, and are NaN.")
         if len(failed):
-            advice = "Calibration keeps away from where they lie."
-            advice = advice if self.failures else "The parameters do not show why."
+            advice = "The parameters do not predict which, so calibration avoids only those."
+            if self.failures and self.failures.predictable:
+                advice = "Calibration keeps out of the region where they lie."
             notes.append(
                 f"{len(failed)} of {len(self.labels)} runs failed: {listing(failed, 8)}. {advice}"
             )

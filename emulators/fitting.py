@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,19 @@ from mizzle.emulators.emulator import Emulator
 from mizzle.emulators.ensemble import Container, read_outputs
 from mizzle.emulators.failures import model_failures
 from mizzle.emulators.inputs import Inputs
-from mizzle.emulators.learning import as_given, learn
+from mizzle.emulators.learning import as_given, learn, spread_rows
 from mizzle.emulators.options import MIN_RUNS, Options
 from mizzle.emulators.outputs import (
     Encoded,
+    Output,
+    alone,
     cells_of,
     complete_runs,
     encode,
     is_field,
     varies,
 )
-from mizzle.emulators.regression import regress, require_room
+from mizzle.emulators.regression import Regression, regress, require_room
 from mizzle.emulators.tables import Table, as_numbers, read_parameters
 from mizzle.errors import DataError, SettingsError, choices
 from mizzle.execution.progress import Progress
@@ -81,7 +84,8 @@ def fit_runs(
         first = sum(part.values.shape[1] for part in parts)
         parts.append(encode(array, given_noise(options, runs, str(name)), first, options, used))
     values = torch.cat([part.values for part in parts], 1)
-    if all(part.output.offset.isnan().all() for part in parts):
+    outputs = tuple(part.output for part in parts)
+    if all(output.offset.isnan().all() for output in outputs):
         raise DataError(f"Too few runs: no output has a value in {MIN_RUNS} of them.")
     require_room(count, values.shape[1], options)
     given = [part.deviations for part in parts if part.deviations is not None]
@@ -96,11 +100,12 @@ def fit_runs(
             chosen = learn(unit, values, deviations, seen, options, Progress(progress))
         else:
             chosen = as_given(values, inputs.span[inputs.free], seen, lengths, options)
-        regression = regress(unit, values, deviations, chosen, options)
+        regression = regress(unit, values, deviations, chosen, options, alone(outputs))
+        outputs = tuple(_with_checked_truncation(o, regression, used) for o in outputs)
     return Emulator(
         options,
         inputs,
-        tuple(part.output for part in parts),
+        outputs,
         container,
         np.asarray(pd.RangeIndex(len(failed)) if table.index is None else table.index),
         failed,
@@ -110,6 +115,29 @@ def fit_runs(
         regression,
         model_failures(everywhere, failed, options) if held_out is None else None,
     )
+
+
+def _with_checked_truncation(output: Output, regression: Regression, used: Tensor) -> Output:
+    """Scale the truncation error until 95% intervals hold a little over that of left-out cells.
+
+    A few odd runs have most of that error, so its plain variance is too wide for the others.
+    """
+    if not len(output.leftovers):
+        return output
+    columns, device = output.columns, used.device
+    rows = torch.nonzero(regression.left_out_mean[:, columns[0]].isfinite())[:, 0]
+    rows = rows[spread_rows(len(rows), 200, device)]
+    cells = torch.nonzero(output.basis.any(1))[:, 0]
+    cells = cells[spread_rows(len(cells), 1000, device)]
+    runs = torch.nonzero(used)[:, 0][regression.checked[rows]]
+    truth = cells_of(output.runs[runs.cpu().numpy()], device)[:, cells]
+    errors = truth - output.values(regression.left_out_mean[rows][:, columns])[:, cells]
+    root = torch.linalg.cholesky(regression.correlation[columns][:, columns])
+    wobble = regression.left_out_deviation[rows][:, columns, None] * root
+    own = (output.basis[cells] @ wobble).square().sum(-1)
+    left = (output.truncation[0].square().sum(1) + output.truncation[1])[cells]
+    needed = (((errors / 1.96).square() - own) / left).nanquantile(0.97).nan_to_num(1.0)
+    return replace(output, leftovers=output.leftovers * needed.clamp(0.4, 4).sqrt())
 
 
 def _failed_runs(runs: xr.Dataset, options: Options) -> Tensor:

@@ -64,9 +64,12 @@ class Output:
         standard = errors / variance.sqrt().clamp(min=1e-150)
         sizes, modes = torch.linalg.eigh(standard @ standard.T)
         count = min(_MOST_LEFTOVER_MODES, len(errors) // 3, int((sizes > 1e-9 * sizes[-1]).sum()))
-        # Patterns fitted to a sample explain less of a new run, so a fifth stays on the diagonal.
-        factor = math.sqrt(0.8) * errors.T @ modes[:, len(modes) - count :]
-        return factor, variance - factor.square().sum(1)
+        # Patterns fitted to a sample explain less of a new run, so some stays on the diagonal.
+        factor = math.sqrt(0.6) * errors.T @ modes[:, len(modes) - count :]
+        diagonal, live = variance - factor.square().sum(1), variance > 0
+        # A cell that few runs have stirred is not to be trusted far beyond its neighbours.
+        share = (diagonal / self.spread.square())[live].median() if live.any() else 0.0
+        return factor, diagonal.maximum(share * self.spread.square() * live)
 
     @cached_property
     def spread(self) -> Tensor:
@@ -92,7 +95,7 @@ class Output:
             (self.basis @ (rows[block, :, None] * root)).square().sum(-1)
             for block in in_cache(len(rows), self.basis.numel(), rows.device)
         ]
-        left = self.leftovers.square().sum(0) / max(len(self.leftovers), 1) + 0 * self.offset
+        left = self.truncation[0].square().sum(1) + self.truncation[1] + 0 * self.offset
         return (torch.cat(parts) + left).view(*deviations.shape[:-1], len(left))
 
     def label(self, values: Tensor, leading: xr.DataArray) -> xr.DataArray:
@@ -137,6 +140,11 @@ def stacked(numbers: Sequence[Output]) -> Output:
     return Output(
         "the outputs", runs, columns, offset, basis, basis.new_zeros(0, len(offset)), True
     )
+
+
+def alone(outputs: Sequence[Output]) -> Tensor:
+    """Which columns are cells in themselves, and not the scores of EOFs."""
+    return torch.cat([torch.full_like(o.columns, o.separate, dtype=torch.bool) for o in outputs])
 
 
 class Encoded(NamedTuple):
@@ -231,7 +239,9 @@ def cell_weights(runs: xr.DataArray, options: Options, like: Tensor) -> Tensor:
     if isinstance(given, Mapping):
         given = given.get(runs.name)
     if given is None:
-        latitudes = [c for c in one.coords.values() if is_latitude(c) and c.ndim == 1]
+        latitudes = [
+            c for c in one.coords.values() if c.ndim == 1 and (is_latitude(c) or c.name == "rlat")
+        ]
         given = np.cos(np.deg2rad(latitudes[0].astype(float))).clip(0) if latitudes else 1.0
     weights = (
         like.new_tensor(spread_over(given, one, f"The weight of {runs.name}"))

@@ -119,8 +119,12 @@ def regress(
     deviations: Tensor | None,
     chosen: Hyperparameters,
     options: Options,
+    alone: Tensor,
 ) -> Regression:
-    """Condition on `values`, by run and output, and check the result against left-out runs."""
+    """Condition on `values`, by run and output, and check the result against left-out runs.
+
+    The columns that are `alone` are outputs in themselves. The others are summed into fields.
+    """
     warp, points = chosen.warp, warping.warp(unit, chosen.input_bends) - 0.5
     latent, known = warp.forward(values), latent_noise(values, deviations, warp)
     posterior, left_out, likelihood = condition(
@@ -134,7 +138,7 @@ def regress(
     mean, variance = latent[left_out.rows] - left_out.residual.T, left_out.variance.T
     inflation = torch.ones_like(chosen.noise)
     if options.optimize:
-        inflation = _inflation(left_out, mean, values[left_out.rows], warp)
+        inflation = _inflation(left_out, mean, values[left_out.rows], warp, alone)
     typical = known.where(known < ABSENT, torch.nan).nanmean(1)
     predictor = Predictor(chosen.input_bends, posterior, warp, chosen.noise + typical, inflation)
     mean, deviation = warp.moments(mean, inflation * variance)
@@ -149,14 +153,17 @@ def regress(
     )
 
 
-def _inflation(left_out: LeftOut, mean: Tensor, values: Tensor, warp: OutputWarp) -> Tensor:
+def _inflation(
+    left_out: LeftOut, mean: Tensor, values: Tensor, warp: OutputWarp, alone: Tensor
+) -> Tensor:
     """Match the variance of the errors, then widen if 95% intervals still miss too many runs."""
     ratio = (left_out.residual.square() / left_out.variance).nanmean(1).nan_to_num(1.0)
     # A very smooth fit errs little on most runs and much on a few, so narrowing goes only halfway.
-    ratio = torch.maximum(ratio, ratio.sqrt()).clamp(min=1e-4)
-    expected, deviation = warp.moments(mean, ratio * left_out.variance.T)
+    ratio = ratio.clamp(min=1e-4)
+    wary = torch.maximum(ratio, ratio.sqrt())
+    expected, deviation = warp.moments(mean, wary * left_out.variance.T)
     reach = ((values - expected) / deviation).abs().nanquantile(0.95, dim=0).nan_to_num(0.0)
-    return ratio * (reach / 1.96).clamp(1, 2).square()
+    return torch.where(alone, wary * (reach / 1.96).clamp(1, 2).square(), ratio)
 
 
 def _correlation(errors: Tensor) -> Tensor:

@@ -13,13 +13,13 @@ from mizzle.emulators import kernels
 from mizzle.emulators.covariance import Covariance
 from mizzle.emulators.emulator import Emulator
 from mizzle.emulators.ensemble import Container
-from mizzle.emulators.failures import failure_options, model_failures
+from mizzle.emulators.failures import Failures, failure_options, failure_process
 from mizzle.emulators.fitting import given_noise
 from mizzle.emulators.inputs import Inputs
 from mizzle.emulators.learning import Hyperparameters
 from mizzle.emulators.options import Options
 from mizzle.emulators.output_warp import OutputWarp
-from mizzle.emulators.outputs import Output, cell_weights
+from mizzle.emulators.outputs import Output, alone, cell_weights
 from mizzle.emulators.regression import regress
 from mizzle.errors import DataError
 from mizzle.execution.simulators import RUN
@@ -114,7 +114,10 @@ def to_tree(emulator: Emulator) -> xr.DataTree:
     if emulator.regression is not None:
         groups["processes"] = _process_group(emulator.regression.hyperparameters)
     if emulator.failures is not None:
-        groups["failures"] = _process_group(emulator.failures.regression.hyperparameters)
+        failures = emulator.failures
+        link = _variables(link=("link_term", failures.link))
+        groups["failures"] = _process_group(failures.regression.hyperparameters).assign(link)
+        groups["failures"].attrs["predictable"] = int(failures.predictable)
     return xr.DataTree.from_dict(groups)
 
 
@@ -175,10 +178,11 @@ def _from_tree(tree: xr.DataTree, device: torch.device) -> Emulator:
     regression, failures = None, None
     if "processes" in tree:
         chosen = hyperparameters(tree["processes"], options)
-        regression = regress(unit[used], values, deviations, chosen, options)
+        regression = regress(unit[used], values, deviations, chosen, options, alone(outputs))
     if "failures" in tree:
-        chosen = hyperparameters(tree["failures"], failure_options(options))
-        failures = model_failures(unit, failed, options, chosen)
+        group, plain = tree["failures"], failure_options(options)
+        process = failure_process(unit, failed, plain, hyperparameters(group, plain))
+        failures = Failures(process, read(group, "link"), bool(group.attrs["predictable"]))
     labels = tuple(tuple(x) if isinstance(x, list) else x for x in layout["labels"])
     return Emulator(
         options,
