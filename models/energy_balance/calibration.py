@@ -94,8 +94,9 @@ def _elapsed_years(tas: xr.DataArray, first_year: float | None) -> Years:
         return years - math.floor(first_year) + 1
     seen = tas.dropna("year")
     first, warming = int(seen["year"][0]), float(seen[0])
-    if warming < _LEAST_WARMING < seen[1] / 2:
-        # As in a simulation's output, the first row is the state at the start.
+    second = float(seen[1])
+    if warming < (second / 3 if first == 0 else _LEAST_WARMING) and second > 2 * _LEAST_WARMING:
+        # As in a simulation's output, the first row is the state at the start, and only noise.
         return years - first
     origin = 0 if 1 <= years[0] < _CALENDAR_YEARS else years[0] - 1
     elapsed, share = first - origin, warming / float(seen.max())

@@ -128,7 +128,7 @@ def test_missing_years_are_the_same_as_missing_values(record):
         (lambda r: r.assign(tas=r["tas"] + 13.5), "Subtract the mean of the control run"),
         (lambda r: r.assign(rndt=-r["rndt"]), "positive downward"),
         (lambda r: r.assign(rndt=r["rndt"] + 240), "net flux"),
-        (lambda r: r.assign(tas=0.03 * (r["year"] - 1.0)), "abrupt quadrupling"),
+        (lambda r: r.assign(tas=("year", 0.03 * np.arange(150))), "abrupt quadrupling"),
         (lambda r: r.assign_coords(year=r["year"] + 1849).isel(year=slice(20, None)), "first_year"),
         (lambda r: r.assign_coords(year=r["year"] + 50), "first_year"),
         (lambda r: r.assign_coords(year=r["year"] / 12), "annual means"),

@@ -16,10 +16,13 @@ from mizzle.errors import DataError, listing
 
 Floats = NDArray[np.float64]
 
-# Waves beyond the number of statistics: the fewest that will do, and the most worth their bias.
-_FEWEST_SPARE, _WAVES_FOR_EACH = 5, 10
+# The fewest waves that will do, beyond one for each statistic, and how many times that is enough.
+# More would gain little, and would hide a weak, slow variation behind the faster ones.
+_FEWEST_SPARE, _PLENTY = 5, 3
 # Each wave's half period spans at least this many correlation times.
 _CORRELATION_TIMES = 2
+# A short record understates its correlation time, as it cannot show the slowest variations.
+_MARGIN = 2
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Averages:
         share, mean = present.mean(), series[present].mean(0)
         anomalies = np.where(present[..., None], series - mean, 0.0)
         memory = _longest_correlation(anomalies, _principal_axes(anomalies, mean, names))
-        wanted = math.ceil(_WAVES_FOR_EACH * (size + 2) / runs)
+        wanted = math.ceil(_PLENTY * (size + _FEWEST_SPARE) / (runs * share))
         waves = min(int(length / (_CORRELATION_TIMES * memory)), wanted)
         freedom = int(runs * waves * share)
         if freedom < size + _FEWEST_SPARE:
@@ -59,7 +62,7 @@ class Averages:
             )
         amplitudes = fft.dct(anomalies, axis=1, norm="ortho")[:, 1 : waves + 1].reshape(-1, size)
         # Over those waves a red spectrum has fallen a little from its value at zero.
-        reach = math.pi * waves * (memory - 1) / (2 * length) + 1e-9
+        reach = math.pi * waves * (_MARGIN * memory - 1) / (2 * length) + 1e-9
         spectrum = amplitudes.T @ amplitudes / (len(amplitudes) * share) * reach / math.atan(reach)
         return cls(mean, spectrum, spectrum / present.sum(), freedom, memory, length / waves)
 

@@ -27,6 +27,8 @@ from mizzle.program.primitives import sample
 from mizzle.program.run import current_run
 
 MAX_STATISTICS = 512
+# For one draw: its members, and the numbers in all their states.
+MAX_MEMBERS, MAX_VALUES = 2**16, 2**24
 # Snapshots are reduced this many at a time, or fewer where they would pass these bytes.
 _CHUNK, _CHUNK_BYTES = 16, 2**15
 _RECORD_CHUNK_BYTES = 2**24
@@ -50,9 +52,10 @@ def statistics_model(
 
     `statistics` are products such as "x", "x^2", "x*y", "x*x[site+1]" and "x*x[time+0.5]", each
     averaged over the grid; or a function from the recorded fields at one time to a dictionary of
-    tensors. `spin_up` is how long the model takes to forget its start. The `unknown` parameters, or
-    all but those in `params`, have their declared priors. Each draw is averaged over `duration`, by
-    default some times the record's. `error` is the deviation of each field's measurement noise.
+    tensors. `spin_up` is how long the model takes to forget its start; at least twice the record's
+    correlation time is used. The `unknown` parameters, or all but those in `params`, have their
+    declared priors. Each draw is averaged over `duration`, by default some times the record's.
+    `error` is the deviation of each field's measurement noise.
     """
     if not isinstance(dynamics, Dynamics):
         raise ModelError(f"statistics_model takes an instance of mz.Dynamics, not {dynamics!r}.")
@@ -71,7 +74,7 @@ def statistics_model(
     # The simulation's noise makes the likelihood rough. This keeps that to about 1 in its log.
     default = np.isfinite(series[..., 0]).sum() * max(2, len(moments.names) / 2)
     samples = default if duration is None else duration / record.interval
-    skipped = math.ceil(spin_up / record.interval - 1e-6)
+    skipped = math.ceil(max(spin_up / record.interval, 2 * averages.memory) - 1e-6)
     weights, members = _window(samples, skipped, averages.resolution)
     key = Key.from_seed(seed)
     starts = _starts(dynamics, record, fixed, members, key)
@@ -240,6 +243,12 @@ def _starts(
     dynamics: Dynamics, record: Record, params: Mapping[str, float], members: int, key: Key
 ) -> dict[str, Floats]:
     """Each member's start: from all through the record where it can be, and else the model's."""
+    size = sum(math.prod(dynamics.shape(name)) for name in dynamics.variables)
+    if members > (most := max(1, min(MAX_MEMBERS, MAX_VALUES // size))):
+        raise SettingsError(
+            f"Each draw would run {members:,} members side by side, and the limit for this model "
+            f"is {most:,}. Give a shorter `duration`."
+        )
     generator = key.child("starts").generator(torch.device("cpu"))
     with Placement().active():
         values = dynamics.complete(params)
