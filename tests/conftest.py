@@ -1,3 +1,4 @@
+import contextlib
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,39 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def clusters():
+    """Clients by their number of workers. They share one cluster of three processes."""
+    from distributed import Client, LocalCluster
+
+    class Restricted(Client):
+        def submit(self, *arguments, **options):
+            return super().submit(*arguments, workers=self.names, **options)
+
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=3, **options) as cluster, contextlib.ExitStack() as stack:
+        clients = {}
+        for count in (1, 2, 3):
+            clients[count] = stack.enter_context(Restricted(cluster, set_as_default=False))
+            clients[count].names = list(range(count)) if count < 3 else None
+        yield clients
+
+
+@pytest.fixture
+def on_each_cluster(clusters):
+    """Gives `job(client)` for 1, 2 and 3 workers, and checks that each job sent them tasks."""
+
+    def run(job):
+        results = []
+        for client in clusters.values():
+            before = client.cluster.scheduler.n_tasks
+            results.append(job(client))
+            assert client.cluster.scheduler.n_tasks > before + 2
+        return results
+
+    return run
 
 
 @pytest.fixture(scope="session")

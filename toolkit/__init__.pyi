@@ -17,6 +17,7 @@ from .errors import DataError as DataError
 from .errors import MizzleError as MizzleError
 from .errors import ModelError as ModelError
 from .errors import SettingsError as SettingsError
+from .execution.checkpoints import Checkpoint as Checkpoint
 from .inference.choice import Auto as Auto
 from .inference.enumeration import Enumerate as Enumerate
 from .inference.fitting import infer as infer

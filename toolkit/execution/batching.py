@@ -9,9 +9,11 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from mizzle.execution.compiler import Compiler, Cost
+from mizzle.execution.compiler import Compiler
+from mizzle.execution.cost import Cost
 from mizzle.execution.guard import MEASURING, Guard, LeftTorch, users_line
 from mizzle.execution.tensors import Placement, setting
+from mizzle.execution.workers import Workers
 
 Rows: TypeAlias = Mapping[str, Tensor]
 OneDraw: TypeAlias = Callable[[Rows], Rows]
@@ -24,6 +26,8 @@ _CPU_ARRAY_BYTES = 2 * 2**20
 _WIDE_ENOUGH_BYTES = 2**17
 # Without a gradient, few intermediate arrays are alive at once.
 _LIVE_ARRAYS = 32
+# For workers: the most tasks in one call, and the fewest rows in one where they run one by one.
+_MOST_TASKS, _SINGLE_ROWS_A_TASK = 256, 8
 _CHEAP_OPERATIONS, _CHEAP_BYTES = 500, 2**15
 _LinAlgError: type[Exception] = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
@@ -53,6 +57,7 @@ class Executor:
     # Whether a call on a few thousand draws takes only milliseconds.
     cheap: bool = False
     cost: Cost = Cost(0, 0)  # noqa: RUF009
+    workers: Workers | None = None
 
     @classmethod
     def plan(
@@ -129,11 +134,7 @@ class Executor:
 
         A `compiler` must see no other function, here or in `gradients`, and none that is random.
         """
-        block: _Block = partial(self.rows, function)
-        if compiler is not None and self.mode != "single":
-            block = partial(compiler.call, "values", block, self.cost)
-        with torch.no_grad():
-            return _in_blocks(block, inputs, count, self.block)
+        return self._spread(partial(self.rows, function), inputs, count, compiler, gradient=False)
 
     def gradients(
         self, function: OneDraw, inputs: Rows, count: int, compiler: Compiler | None = None
@@ -143,26 +144,37 @@ class Executor:
         Rows never mix, so one that fails has a value of minus infinity and spoils no other.
         """
 
-        @torch.enable_grad()
-        def differentiate(rows: Rows, count: int) -> Rows:
-            leaves = {name: value.detach().requires_grad_() for name, value in rows.items()}
-            objective = self.rows(function, leaves, count).get("objective")
-            if objective is None:
-                objective = torch.full((count,), math.nan, **self.placement.options)
-            if not objective.requires_grad:
-                return {"/": objective, **{k: torch.zeros_like(v) for k, v in rows.items()}}
-            slopes = torch.autograd.grad(
-                objective.sum(), [*leaves.values()], materialize_grads=True
-            )
-            return {"/": objective.detach(), **dict(zip(leaves, slopes, strict=True))}
-
-        block: _Block = differentiate
-        if compiler is not None and self.mode != "single":
-            cost = Cost(3 * self.cost.operations, 3 * self.cost.row_bytes)
-            block = partial(compiler.call, "gradients", block, cost)
-        with torch.no_grad():
-            results = dict(_in_blocks(block, inputs, count, self.gradient_block))
+        block = partial(self._differentiate, function)
+        results = dict(self._spread(block, inputs, count, compiler, gradient=True))
         return finite_or_rejected(results.pop("/")), results
+
+    @torch.enable_grad()
+    def _differentiate(self, function: OneDraw, rows: Rows, count: int) -> Rows:
+        leaves = {name: value.detach().requires_grad_() for name, value in rows.items()}
+        objective = self.rows(function, leaves, count).get("objective")
+        if objective is None:
+            objective = torch.full((count,), math.nan, **self.placement.options)
+        if not objective.requires_grad:
+            return {"/": objective, **{k: torch.zeros_like(v) for k, v in rows.items()}}
+        slopes = torch.autograd.grad(objective.sum(), [*leaves.values()], materialize_grads=True)
+        return {"/": objective.detach(), **dict(zip(leaves, slopes, strict=True))}
+
+    @torch.no_grad()
+    def _spread(
+        self, block: _Block, inputs: Rows, count: int, compiler: Compiler | None, *, gradient: bool
+    ) -> Rows:
+        cost = self.cost.with_gradient if gradient else self.cost
+        limit = self.gradient_block if gradient else self.block
+        if self.workers is not None and self.workers.client is not None:
+            worth = cost.rows_worth_a_task(self.placement.device.type != "cpu")
+            worth = _SINGLE_ROWS_A_TASK if self.mode == "single" else min(worth, limit)
+            if count > worth:
+                parts = _split(inputs, count, max(worth, math.ceil(count / _MOST_TASKS)))
+                results = self.workers.map(partial(_task, block, limit), parts)
+                return _join(list(results), [size for _, size in parts])
+        if compiler is not None and self.mode != "single":
+            block = partial(compiler.call, "gradients" if gradient else "values", block, cost)
+        return _in_blocks(block, inputs, count, limit)
 
 
 def finite_or_rejected(log_density: Tensor) -> Tensor:
@@ -172,14 +184,24 @@ def finite_or_rejected(log_density: Tensor) -> Tensor:
 def _in_blocks(function: _Block, inputs: Rows, count: int, limit: int) -> Rows:
     if count <= limit:
         return function(inputs, count)
+    parts = _split(inputs, count, limit)
+    return _join([function(*part) for part in parts], [size for _, size in parts])
+
+
+def _split(inputs: Rows, count: int, limit: int) -> list[tuple[Rows, int]]:
     size = math.ceil(count / math.ceil(count / limit))
-    starts = range(0, count, size)
-    counts = [min(size, count - start) for start in starts]
-    parts = [
-        function({name: value[start : start + n] for name, value in inputs.items()}, n)
-        for start, n in zip(starts, counts, strict=True)
+    return [
+        (
+            {name: value[start : start + size] for name, value in inputs.items()},
+            min(size, count - start),
+        )
+        for start in range(0, count, size)
     ]
-    return _join(parts, counts)
+
+
+def _task(function: _Block, limit: int, part: tuple[Rows, int]) -> Rows:
+    with torch.no_grad():
+        return _in_blocks(function, *part, limit)
 
 
 def _guard(mode: Mode, placement: Placement) -> Guard:

@@ -1,7 +1,7 @@
 """The one seam to torch's tracer and compiler, for functions that a long run calls again and again.
 
-Each step is taken once the work done without it has cost about what the step will. That is
-judged by counts and not by the clock, so that a seed still gives one result.
+Each step is taken once the work done without it has cost about what the step will. Which form
+a call uses depends only on how many came before it, so a resumed run rounds as an unbroken one.
 """
 
 import logging
@@ -10,47 +10,36 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from mizzle.execution.cost import CALL, OPERATION, Cost
+
 _Rows: TypeAlias = Mapping[str, Tensor]
 _Block: TypeAlias = Callable[[_Rows, int], _Rows]
 
-# Seconds, on an ordinary core: for the Python of one call, for an operation, and for a byte.
-_CALL, _OPERATION, _BYTE = 1e-3, 5e-6, 2e-10
 # Seconds at the start, and for each operation.
 _TRACING, _COMPILING = (1.0, 1e-3), (20.0, 3e-2)
 # Even when asked for, compiling waits for a size of block that has come up before.
 _FEWEST_CALLS = 3
 _MOST_OPERATIONS = 30_000
+_TRACED, _COMPILED = 1, 2
 # torch's tracer is shared by the whole process.
 _LOCK = threading.Lock()
 
 logger = logging.getLogger(__name__)
 
 
-class Cost(NamedTuple):
-    """What one call of a function does: its operations, and the bytes that they make for a row."""
-
-    operations: int
-    row_bytes: int
-
-
 @dataclass
-class _Version:
-    """The fastest form so far of one function, for one size of block."""
+class _Forms:
+    """The faster forms so far of one function, for one size of block."""
 
-    calls: int = 0
-    # Estimated seconds that tracing would have saved, and that all the calls took.
-    overhead: float = 0.0
-    spent: float = 0.0
+    stage: int = 0
     graph: Any = None
     names: Sequence[str] = ()
-    fast: Callable[..., Sequence[Tensor]] | None = None
-    checked: bool = False
-    final: bool = False
+    fastest: Callable[..., Sequence[Tensor]] | None = None
 
 
 @dataclass
@@ -60,52 +49,57 @@ class Compiler:
     at_once: bool = False
     # Spent on tracing and compiling.
     seconds: float = 0.0
-    _versions: dict[tuple[Any, ...], _Version] = field(default_factory=dict)
+    calls: dict[tuple[Any, ...], int] = field(default_factory=dict)
+    _forms: dict[tuple[Any, ...], _Forms] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A worker's count of calls would depend on the number of workers.
 
     def call(self, label: str, function: _Block, cost: Cost, rows: _Rows, count: int) -> _Rows:
         """`function(rows, count)`. One `label` must always stand for the same pure function."""
-        version = self._versions.setdefault((label, count, *rows), _Version())
-        if version.fast is None:
-            result = function(rows, count)
-        else:
-            outputs = version.fast(*_laid_out(rows))
-            result = dict(zip(version.names, outputs, strict=True))
-            if not version.checked:
-                # On new inputs, since a trace holds whatever left torch as a constant.
-                expected, version.checked = function(rows, count), True
-                if not _agree(result, expected):
-                    logger.info("The compiled model gave other values, so it is not used.")
-                    version.fast, version.final = None, True
-                return expected
-        if not version.final and cost.operations <= _MOST_OPERATIONS:
-            self._improve(version, function, cost, rows, count)
-        return result
+        key = (label, count, *rows)
+        self.calls[key] = calls = self.calls.get(key, 0) + 1
+        stage = self._stage(calls, cost, count)
+        if not stage or not rows:
+            return function(rows, count)
+        forms = self._forms.setdefault(key, _Forms())
+        if forms.stage < stage:
+            self._build(forms, stage, function, rows, count)
+        if forms.fastest is None:
+            return function(rows, count)
+        return dict(zip(forms.names, forms.fastest(*_laid_out(rows)), strict=True))
 
-    def _improve(
-        self, version: _Version, function: _Block, cost: Cost, rows: _Rows, count: int
-    ) -> None:
-        version.calls += 1
-        version.overhead += _CALL + cost.operations * _OPERATION / 5
-        version.spent += _CALL + cost.operations * _OPERATION + count * cost.row_bytes * _BYTE
-        asked = self.at_once and version.calls >= _FEWEST_CALLS
-        compiling = asked or version.spent > _COMPILING[0] + _COMPILING[1] * cost.operations
-        tracing = compiling or version.overhead > _TRACING[0] + _TRACING[1] * cost.operations
-        if not (compiling or (tracing and version.graph is None)):
-            return
-        began, inputs = time.perf_counter(), _laid_out(rows)
-        version.final, version.checked = compiling, False
+    def _stage(self, calls: int, cost: Cost, count: int) -> int:
+        if cost.operations > _MOST_OPERATIONS or calls <= _FEWEST_CALLS:
+            return 0
+        tracing, compiling = (a + b * cost.operations for a, b in (_TRACING, _COMPILING))
+        if self.at_once or calls * cost.seconds(count) > compiling:
+            return _COMPILED
+        return _TRACED if calls * (CALL + cost.operations * OPERATION / 5) > tracing else 0
+
+    def _build(self, forms: _Forms, stage: int, function: _Block, rows: _Rows, count: int) -> None:
+        began, inputs, expected = time.perf_counter(), _laid_out(rows), function(rows, count)
+
+        def adopt(form: Callable[..., Sequence[Tensor]]) -> None:
+            if not _agree(dict(zip(forms.names, form(*inputs), strict=True)), expected):
+                raise ValueError("its trace gives other values")
+            forms.fastest = form
+
+        forms.stage = stage
         try:
             with _LOCK, warnings.catch_warnings(action="ignore"):
-                if version.graph is None:
-                    version.graph, version.names = _trace(function, list(rows), inputs, count)
-                    version.fast = version.graph
-                if compiling:
-                    version.fast = _compile(version.graph, inputs)
+                if forms.graph is None:
+                    # On other inputs than the check's, as a trace freezes whatever leaves torch.
+                    others = _laid_out({name: 0.9 * value + 0.01 for name, value in rows.items()})
+                    forms.graph, forms.names = _trace(function, list(rows), others, count)
+                    adopt(forms.graph)
+                if stage == _COMPILED:
+                    adopt(_compile(forms.graph, inputs))
         except Exception as error:
             # Without a C++ compiler, or for an operation that torch cannot trace.
             say = logger.warning if self.at_once else logger.info
             say("The model runs uncompiled: %s", str(error).partition("\n")[0])
-            version.final = True
+            forms.stage = _COMPILED
         self.seconds += time.perf_counter() - began
 
 

@@ -5,7 +5,10 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from mizzle.execution.checkpoints import Journal
 
 _SECONDS_BETWEEN_LINES = 5.0
 
@@ -20,10 +23,13 @@ class Status(NamedTuple):
 
 
 class Progress:
-    """Writes to standard error when it is `shown`, and to the log otherwise."""
+    """Writes to standard error when it is `shown`, and to the log otherwise.
 
-    def __init__(self, shown: bool) -> None:
-        self.shown = shown
+    The loops that report here are saved in `journal`, if there is one.
+    """
+
+    def __init__(self, shown: bool, journal: "Journal | None" = None) -> None:
+        self.shown, self.journal = shown, journal
 
     def say(self, message: str) -> None:
         if self.shown:

@@ -31,7 +31,12 @@ class Key:
         numbers = (zlib.crc32(x.encode()) if isinstance(x, str) else x for x in labels)
         return Key(self.seed, (*self.path, *numbers))
 
+    @property
+    def number(self) -> int:
+        """A hash of the key, since the CPU generator keeps only the low 32 bits of a seed."""
+        return int(
+            np.random.SeedSequence(self.seed, spawn_key=self.path).generate_state(1, np.uint64)[0]
+        )
+
     def generator(self, device: torch.device) -> torch.Generator:
-        # Hashing first matters: the CPU generator keeps only the low 32 bits of its seed.
-        state = np.random.SeedSequence(self.seed, spawn_key=self.path).generate_state(1, np.uint64)
-        return torch.Generator(device).manual_seed(int(state[0]))
+        return torch.Generator(device).manual_seed(self.number)

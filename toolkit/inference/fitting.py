@@ -3,17 +3,21 @@
 import json
 import logging
 import warnings
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 import xarray as xr
 
 from mizzle.errors import ConvergenceWarning, GradientError, ModelError, listing
 from mizzle.execution.batching import DEFAULT_MEMORY
+from mizzle.execution.checkpoints import CheckpointLike, Companion, Journal
 from mizzle.execution.compiler import Compiler
+from mizzle.execution.digest import digest
 from mizzle.execution.progress import Progress
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import Placement
+from mizzle.execution.workers import Workers
 from mizzle.inference.choice import parse_method
 from mizzle.inference.engine import Method, Outcome
 from mizzle.io.storage import provenance
@@ -21,6 +25,9 @@ from mizzle.program.density import Density
 from mizzle.program.results import check_names, observed_data, pointwise_log_likelihood, to_dataset
 from mizzle.program.run import Context, Model
 from mizzle.program.tracing import Program
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +39,8 @@ def infer(
     seed: int | None = None,
     device: str | torch.device = "cpu",
     dtype: str | torch.dtype = "float64",
+    client: "Client | None" = None,
+    checkpoint: CheckpointLike = None,
     memory: int = DEFAULT_MEMORY,
     compile: bool | None = None,
     log_likelihood: bool = False,
@@ -41,14 +50,16 @@ def infer(
     """The posterior of `model`'s unobserved sites, in ArviZ's layout.
 
     `method` is a name, such as "hmc", or a settings object, such as `mz.NUTS(chains=8)`. Other
-    keyword arguments are settings of that method. `memory` is the budget, in bytes, for one block
+    keyword arguments are settings of that method. A dask `client` runs the draws, and `checkpoint`
+    names a file from which the same call resumes. `memory` is the budget, in bytes, for one block
     of draws. A long run compiles the model once that will pay; `compile` forces or forbids it. With
     `log_likelihood`, the group of that name scores each observation. A fit that should not be
     trusted gives a `ConvergenceWarning`, and keeps why in `fit.attrs["problems"]`.
     """
-    chosen = parse_method(method, settings)
-    key, placement, shown = Key.from_seed(seed), Placement.parse(dtype, device), Progress(progress)
-    program = Program.inspect(model, Context(placement), key, memory)
+    chosen, placement = parse_method(method, settings), Placement.parse(dtype, device)
+    journal = Journal(checkpoint, seed)
+    key, shown = journal.key, Progress(progress, journal)
+    program = Program.inspect(model, Context(placement, workers=Workers(client)), key, memory)
     check_names(program)
     if chosen.needs_gradient and program.context.costly:
         raise GradientError(
@@ -65,7 +76,8 @@ def infer(
         )
     _remark_on(program, chosen)
 
-    with torch.no_grad(), placement.active():
+    identify = partial(_identity, density, chosen, compile)
+    with torch.no_grad(), placement.active(), journal.recording(identify, *_counts(density)):
         outcome = chosen.run(density, key.child(chosen.name), shown)
     chosen = outcome.method or chosen
     evaluations, failures = density.tally.tolist()
@@ -84,9 +96,7 @@ def infer(
         "failed_evaluations": failures,
         "compile_seconds": compiler.seconds if compiler else 0.0,
         "seed": key.seed,
-        "settings": json.dumps(
-            dict(chosen), default=lambda guide: getattr(guide, "__name__", "function")
-        ),
+        "settings": _as_json(chosen),
         "dtype": str(placement.dtype).removeprefix("torch."),
         "device": str(placement.device),
         **provenance(),
@@ -98,6 +108,32 @@ def infer(
         )
     warn_of_problems(fit)
     return fit
+
+
+def _as_json(method: Method) -> str:
+    return json.dumps(dict(method), default=lambda guide: getattr(guide, "__name__", "function"))
+
+
+def _identity(density: Density, method: Method, compile: bool | None) -> dict[str, Any]:
+    """The density at a few points stands for the model's code, priors and inputs."""
+    program, probe = density.program, density.uncounted()
+    terms = probe.log_terms(probe.draw_prior(4, Key(0)))
+    sites = [(name, tuple(site.value.shape)) for name, site in program.sites.items()]
+    options = [method.name, _as_json(method), str(density.placement), program.memory, compile]
+    return {
+        "settings": digest(options),
+        "data": digest(observed_data(program)),
+        "sites": digest(sites),
+        "priors, inputs or equations": torch.stack(terms).cpu().numpy(),
+    }
+
+
+def _counts(density: Density) -> list[Companion]:
+    calls = density.compiler.calls if density.compiler else {}
+    return [
+        Companion(density.tally.clone, density.tally.copy_),
+        Companion(calls.copy, calls.update),
+    ]
 
 
 def warn_of_problems(fit: xr.DataTree) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mizzle.dist import transforms
 from mizzle.errors import ModelError, choices, listing
-from mizzle.execution.batching import Executor, Rows, finite_or_rejected
+from mizzle.execution.batching import Rows, finite_or_rejected
 from mizzle.execution.random import Key
 from mizzle.inference.guides import Estimate, Params, mean_of_valid
 from mizzle.program.density import Density
@@ -36,11 +36,9 @@ class WrittenGuide:
         latents = (self.guide.sites[name].distribution for name in self.guide.names("latent"))
         self._needs_score = any(d is not None and d.moving_support for d in latents)
         generator = key.child("plan").generator(density.placement.device)
-        self.executor = Executor.plan(
+        self.executor = self.model.plan(
             lambda row: self._one_draw(row, generator),
             self._inputs(self.initial, params.initial, 2),
-            density.placement,
-            self.model.memory,
         )
 
     def _check_against_model(self) -> None:

@@ -96,7 +96,7 @@ class Density:
 
     def _plan(self) -> Executor:
         example = self.unpack(self.centre.new_zeros(2, self.size))
-        return Executor.plan(self._split_terms, example, self.placement, self.program.memory)
+        return self.program.plan(self._split_terms, example)
 
     def _with(self, **changes: Any) -> "Density":
         other = copy.copy(self)

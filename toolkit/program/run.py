@@ -15,6 +15,7 @@ from mizzle.dist.base import Shape
 from mizzle.dist.missing import Missing
 from mizzle.errors import ModelError
 from mizzle.execution.tensors import Placement, Value, as_tensor, setting
+from mizzle.execution.workers import Workers
 from mizzle.program.labels import Axes, Dims, Subset, check_name
 from mizzle.program.site import (
     Observed,
@@ -43,6 +44,7 @@ class Context:
     gaps_in_data: bool = False
     # Whether each run is slow and has no gradient, as with an outside simulator.
     costly: bool = False
+    workers: Workers = field(default_factory=Workers)
 
 
 class _Enough(BaseException):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mizzle.errors import MizzleError, ModelError, SettingsError, choices
-from mizzle.execution.batching import Executor, Rows, is_blow_up
+from mizzle.execution.batching import Executor, OneDraw, Rows, is_blow_up
 from mizzle.execution.guard import Guard, users_line
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import Value, as_tensor
@@ -108,8 +108,10 @@ class Program:
         }
         executor = Executor.plan(replay, example, context.placement, memory)
         if context.costly:
-            # The simulator runs the draws of a block side by side.
+            # The simulator spreads the draws of a block over the workers itself.
             executor = replace(executor, cheap=False, block=max(executor.block, 256))
+        else:
+            executor = replace(executor, workers=context.workers)
         always, traces = set(sites), _COSTLY_BRANCH_TRACES if context.costly else BRANCH_TRACES
         for _ in range(traces if executor.mode == "single" else 0):
             seen = whole_run(model, context, generator)
@@ -117,7 +119,13 @@ class Program:
                 {**sites, **{n: s for n, s in seen.items() if n not in sites}},
                 always & set(seen),
             )
+        context.workers.share(model, context, sites)
         return cls(model, context, sites, executor, memory, frozenset(sites) - always)
+
+    def plan(self, function: OneDraw, example: Rows) -> Executor:
+        """An executor for another function of this model."""
+        planned = Executor.plan(function, example, self.context.placement, self.memory)
+        return replace(planned, workers=self.executor.workers)
 
     def names(self, *kinds: str) -> list[str]:
         return [name for name, site in self.sites.items() if site.kind in kinds]

@@ -7,7 +7,8 @@ import torch
 import mizzle as mz
 from mizzle import dist
 from mizzle.execution import compiler as seam
-from mizzle.execution.compiler import Compiler, Cost
+from mizzle.execution.compiler import Compiler
+from mizzle.execution.cost import Cost
 
 SEEN = np.array([0.9, np.nan, 0.35, 0.2])
 
