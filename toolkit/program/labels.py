@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mizzle.errors import DataError, ModelError, listing
 from mizzle.execution.tensors import as_floats
+from mizzle.io.matching import are_means, match_labels, with_dimensions
 
 Dims: TypeAlias = str | Sequence[str] | Mapping[str, Any]
 RESERVED_NAMES = ("chain", "draw")
@@ -137,6 +138,8 @@ class Axes:
         With `gaps`, labels that it lacks become NaN; without, they are an error. The dimensions
         `leading` are not the model's, and come first as they are.
         """
+        attrs = {name: self.known[name].attrs if name in self.known else {} for name in dims}
+        array = with_dimensions(array, {name: {} for name in leading} | attrs)
         if set(array.dims) != {*leading, *dims}:
             raise DataError(
                 f"{owner} has dimensions {array.dims}, but the model expects {tuple(dims)}."
@@ -163,11 +166,11 @@ class Axes:
             if theirs is not None:
                 self.known[name] = Axis(len(theirs), theirs, array[name].attrs)
             return None
-        if known.index.equals(theirs):
+        units = (attrs.get("units") for attrs in (known.attrs, array[name].attrs))
+        if len(set(filter(None, units))) < 2 and known.index.equals(theirs):
             return None
-        if not theirs.is_unique:
-            raise DataError(f"{owner} repeats labels along {name!r}, so it cannot be matched.")
-        positions = _match(known.index, theirs)
+        means = are_means(array.attrs, (name, "time"))
+        positions = match_labels(name, known.index, known.attrs, array[name], owner, means=means)
         unused = len(theirs) - len(np.unique(positions[positions >= 0]))
         if unused == len(theirs):
             raise DataError(
@@ -217,20 +220,6 @@ def _storable(index: "pd.Index[Any]") -> NDArray[Any]:
 
 def _storable_attribute(value: object) -> object:
     return value if isinstance(value, str) or np.asarray(value).dtype.kind in "fiu" else str(value)
-
-
-def _match(ours: "pd.Index[Any]", theirs: "pd.Index[Any]") -> NDArray[np.intp]:
-    if ours.dtype.kind not in "fiu" or theirs.dtype.kind not in "fiu" or len(theirs) == 0:
-        return theirs.get_indexer(ours)
-    # Coordinates that went through float32 differ from the same ones in float64.
-    order = theirs.argsort()
-    ascending = theirs[order].astype(np.float64)
-    spacing = np.diff(np.unique(np.asarray(ours, dtype=np.float64))).min(initial=np.inf)
-    rounding = 2.0**-22 * np.abs(np.asarray(ascending)).max()
-    found = ascending.get_indexer(
-        ours.astype(np.float64), method="nearest", tolerance=min(rounding, 0.1 * spacing)
-    )
-    return np.where(found < 0, -1, order[found])
 
 
 def check_name(name: object, what: str) -> None:

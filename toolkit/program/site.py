@@ -14,7 +14,7 @@ from mizzle.dist.base import Distribution, Shape
 from mizzle.dist.missing import Missing
 from mizzle.errors import DataError, ModelError
 from mizzle.execution.tensors import Value, as_tensor, is_batched
-from mizzle.io.units import convert
+from mizzle.io.units import convert, is_difference
 from mizzle.program.labels import Axes, Dims, Subset
 
 
@@ -71,7 +71,9 @@ def observe(
     if isinstance(labelled := axes.labelled(obs, dims), xr.DataArray):
         values = axes.align(labelled, dims or (), owner, gaps=True)
         if statement.units and labelled.attrs.get("units"):
-            values = convert(values, str(labelled.attrs["units"]), statement.units, owner)
+            difference = is_difference(f"{labelled.name} {statement.name}", labelled.attrs)
+            units = str(labelled.attrs["units"])
+            values = convert(values, units, statement.units, owner, difference=difference)
         value = as_tensor(values)
     else:
         try:

@@ -1,0 +1,117 @@
+"""Grids that have a latitude and a longitude at each point, and no axis for either."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.spatial import KDTree
+
+from mizzle.errors import DataError
+from mizzle.operators.axes import Floats
+from mizzle.operators.frames import Frame
+from mizzle.operators.stencils import Stencil, geographic, together
+
+POINTS_AT_ONCE = 50_000
+# How many of the nearest cells are tried. Few points need more than the first.
+SEARCHES = (1, 4, 32)
+
+
+def surface(frame: Frame) -> tuple[tuple[str, ...], Floats] | None:
+    """The two dimensions of a curvilinear or projected grid, and a unit vector for each point."""
+    places = None if frame.axes("latitude", "longitude") else geographic(frame)
+    if places is None:
+        return None
+    lat, lon = together(*places)
+    dims = tuple(dim for dim in frame.dims if dim in lat.dims)
+    if len(dims) != 2:
+        return None
+    if min(lat.shape) < 2:
+        raise DataError(f"A grid needs two or more points each way, not {dict(lat.sizes)}.")
+    return dims, unit_vectors(lat.transpose(*dims).data, lon.transpose(*dims).data)
+
+
+def unit_vectors(lat: Any, lon: Any) -> Floats:
+    lat, lon = np.radians(np.asarray(lat, np.float64)), np.radians(np.asarray(lon, np.float64))
+    return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], -1)
+
+
+def degrees(vectors: Floats) -> tuple[Floats, Floats]:
+    x, y, z = np.moveaxis(vectors, -1, 0)
+    return np.degrees(np.arctan2(z, np.hypot(x, y))), np.degrees(np.arctan2(y, x))
+
+
+def cell_corners(points: Floats) -> Floats:
+    """Corners halfway between the points, with one more row and column than they have."""
+    padded = np.pad(points, ((1, 1), (1, 1), (0, 0)), "reflect", reflect_type="odd")
+    corners = padded[1:, 1:] + padded[1:, :-1] + padded[:-1, 1:] + padded[:-1, :-1]
+    return np.asarray(corners / np.linalg.norm(corners, axis=-1, keepdims=True))
+
+
+def cell_areas(corners: Floats) -> Floats:
+    """Areas on the unit sphere: half the cross product of the diagonals."""
+    diagonals = corners[1:, 1:] - corners[:-1, :-1], corners[1:, :-1] - corners[:-1, 1:]
+    return np.nan_to_num(np.linalg.norm(np.cross(*diagonals), axis=-1) / 2)
+
+
+def curvilinear_stencil(grid: Floats, points: Floats) -> Stencil:
+    """Bilinear weights in the four-sided cell of `grid` that holds each of `points`."""
+    flat = grid.reshape(-1, 3)
+    index = np.arange(len(flat)).reshape(grid.shape[:2])
+    for axis in (0, 1):
+        first, second, last = (np.take(grid, at, axis) for at in (0, 1, -1))
+        seam, step = (np.linalg.norm(first - other, axis=-1) for other in (last, second))
+        if grid.shape[axis] > 3 and np.mean(seam < 1.5 * step) > 0.9:
+            index = np.concatenate([index, np.take(index, [0], axis)], axis)
+    cells = np.stack([index[:-1, :-1], index[:-1, 1:], index[1:, :-1], index[1:, 1:]], -1)
+    cells = cells.reshape(-1, 4)
+    centres = sum(flat[corner] for corner in cells.T) / 4
+    known = np.isfinite(centres).all(axis=-1)
+    cells, centres = cells[known], centres[known]
+    reach = np.max([np.linalg.norm(flat[corner] - centres, axis=-1) for corner in cells.T], axis=0)
+    tree = KDTree(centres, balanced_tree=False, compact_nodes=False)
+    result = Stencil(
+        np.zeros((len(points), 4), np.int64),
+        np.zeros((len(points), 4)),
+        np.zeros(len(points), bool),
+    )
+    for start in range(0, len(points), POINTS_AT_ONCE):
+        left = start + np.flatnonzero(np.isfinite(points[start : start + POINTS_AT_ONCE]).all(-1))
+        for count in SEARCHES:
+            ranks = range(1, min(count, len(cells)) + 1)
+            distances, nearest = tree.query(
+                points[left], ranks, distance_upper_bound=1.5 * reach.max()
+            )
+            for distance, cell in zip(distances.T, nearest.T, strict=True):
+                near = distance <= 1.5 * reach[cell.clip(max=len(cells) - 1)]
+                near &= ~result.inside[left]
+                _try_cells(flat, cells[cell[near]], points, left[near], result)
+            left = left[~result.inside[left] & np.isfinite(distances[:, -1])]
+    return result
+
+
+def _try_cells(
+    flat: Floats, cells: NDArray[Any], points: Floats, which: NDArray[np.intp], result: Stencil
+) -> None:
+    """Solve for where the ray to each point meets its cell, and record those that lie within."""
+    ray = points[which]
+    origin, right, up, opposite = (flat[corner] for corner in cells.T)
+    first = np.cross(ray, opposite - origin)
+    second = np.cross(ray, first)
+    # Seen along the ray, as complex numbers, the point is at 0.
+    a, b, c, d = (
+        np.einsum("pi,pi->p", side, first) + 1j * np.einsum("pi,pi->p", side, second)
+        for side in (origin, right - origin, up - origin, opposite - right - up + origin)
+    )
+    s, t = np.full(len(ray), 0.5), np.full(len(ray), 0.5)
+    with np.errstate(all="ignore"):
+        for _ in range(6):
+            miss, by_s, by_t = a + b * s + (c + d * s) * t, b + d * t, c + d * s
+            determinant = (by_s.conj() * by_t).imag
+            s = s - (miss.conj() * by_t).imag / determinant
+            t = t - (by_s.conj() * miss).imag / determinant
+        # The margin is for coordinates in float32.
+        hit = (np.abs(s - 0.5) < 0.501) & (np.abs(t - 0.5) < 0.501)
+        hit &= np.abs(miss) <= 1e-4 * (np.abs(b) + np.abs(c))
+    s, t = (np.round(x[hit].clip(0, 1), 11) for x in (s, t))
+    result.indices[which[hit]], result.inside[which[hit]] = cells[hit], True
+    result.weights[which[hit]] = np.stack([(1 - s) * (1 - t), s * (1 - t), (1 - s) * t, s * t], -1)

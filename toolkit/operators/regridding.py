@@ -1,0 +1,140 @@
+"""Conservative regridding: each target cell is the mean of the source over its area."""
+
+import math
+
+import numpy as np
+import xarray as xr
+from scipy import sparse
+
+from mizzle.errors import DataError, SettingsError
+from mizzle.operators.axes import Floats, Line, cells_of, overlaps, scale_rows
+from mizzle.operators.base import Operator
+from mizzle.operators.curvilinear import (
+    cell_areas,
+    cell_corners,
+    curvilinear_stencil,
+    degrees,
+    surface,
+)
+from mizzle.operators.frames import Frame, Labelled, source_frame
+from mizzle.operators.stencils import same_mapping
+from mizzle.operators.steps import Average, Matrix
+
+# A curved cell is cut into pieces, so that this many span the smaller of the two grids' cells.
+PIECES_ACROSS = 8
+PIECES_AT_ONCE = 500_000
+
+
+def regrid(
+    source: Labelled,
+    target: Labelled,
+    *,
+    mask: xr.DataArray | None = None,
+    min_coverage: float = 0.5,
+) -> Operator:
+    """Area-weighted means on `target`'s cells, of which `min_coverage` must have data.
+
+    Cells end at their CF bounds, or else halfway between points.
+    """
+    check_coverage(min_coverage)
+    start, end = source_frame(source, mask), Frame.of(target)
+    inputs = horizontal_axes(start)
+    outputs = [str(end.counterpart(dim, start)) for dim in inputs]
+    aligned = inputs and all(name in end.sizes for name in outputs) and same_mapping(start, end)
+    # Curvilinear grids often number their rows and columns, which says nothing of where they are.
+    if aligned and (start.mapping or not (surface(start) and surface(end))):
+        weights = sparse.csr_array(np.ones((1, 1)))
+        for dim, name in zip(inputs, outputs, strict=True):
+            weights = sparse.kron(
+                weights, axis_shares(start, dim, cells_of(end, name, start, dim)), "csr"
+            )
+    else:
+        inputs, outputs, weights = _by_pieces(start, end)
+    if not weights.nnz:
+        raise DataError("The two grids do not overlap. Check their coordinates and units.")
+    sizes = {name: end.sizes[name] for name in outputs}
+    matrix = Matrix(sparse.csr_array(weights), {dim: start.sizes[dim] for dim in inputs}, sizes)
+    result = start.changed(inputs, sizes, end.coords_along(outputs)).following(end)
+    return Operator(start, result, [Average(matrix, min_coverage)])
+
+
+def check_coverage(fraction: float) -> None:
+    if not 0 <= fraction <= 1:
+        raise SettingsError(f"min_coverage is a fraction from 0 to 1, not {fraction!r}.")
+
+
+def horizontal_axes(frame: Frame) -> list[str]:
+    """The axes that span a frame's area: both, or the only one of a line."""
+    found = {frame.find(role) for role in ("latitude", "longitude", "y", "x")}
+    return [dim for dim in frame.dims if dim in found]
+
+
+def axis_shares(frame: Frame, dim: str, cells: Floats) -> sparse.csr_array:
+    """The part of each of `cells` that each cell of the axis `dim` covers."""
+    own = cells_of(frame, dim, frame, dim)
+    if dim == frame.find("latitude") or (frame.is_rotated and dim == frame.find("y")):
+        own, cells = (np.sin(np.radians(edges.clip(-90, 90))) for edges in (own, cells))
+    return scale_rows(overlaps(cells, own, Line.of(frame, dim).period), np.ptp(cells, axis=1))
+
+
+def _by_pieces(source: Frame, target: Frame) -> tuple[list[str], list[str], sparse.csr_array]:
+    """Shares for grids whose edges do not line up, by where pieces of one fall in the other."""
+    start, end = _Cells(source, "source"), _Cells(target, "target")
+    cut, other = (start, end) if start.points is not None else (end, start)
+    if cut.points is None:
+        raise DataError(f"Cannot regrid from {source.dims} to {target.dims}.")
+    sizes = [np.median(cells.areas[cells.areas > 0]) for cells in (cut, other)]
+    across = max(math.ceil(PIECES_ACROSS * math.sqrt(sizes[0] / sizes[1])), PIECES_ACROSS // 2)
+    corners = cell_corners(cut.points)
+    fractions = (np.arange(across) + 0.5) / across
+    blend = np.stack([1 - fractions, fractions], -1)
+    blend = np.einsum("ai,bj->abij", blend, blend).reshape(-1, 4)
+    quads = np.stack([corners[:-1, :-1], corners[:-1, 1:], corners[1:, :-1], corners[1:, 1:]], 2)
+    quads, blocks = quads.reshape(-1, 4, 3), []
+    for first in range(0, len(quads), step := max(PIECES_AT_ONCE // across**2, 1)):
+        pieces = blend @ quads[first : first + step]
+        found = other.containing(pieces.reshape(-1, 3))
+        rows = np.repeat(np.arange(len(pieces)), across**2)[found >= 0]
+        entries = (cut.areas[first + rows] / across**2, (rows, found[found >= 0]))
+        blocks.append(sparse.csr_array(entries, (len(pieces), len(other.areas))))
+    shared = sparse.vstack(blocks, "csr")
+    shared = sparse.csr_array(shared.T if cut is start else shared)
+    return list(start.dims), list(end.dims), scale_rows(shared, end.areas)
+
+
+class _Cells:
+    """A grid on the sphere. `points` are the unit vectors of one that is not rectilinear."""
+
+    def __init__(self, frame: Frame, what: str) -> None:
+        curved, axes = surface(frame), frame.axes("latitude", "longitude")
+        self.points = curved[1] if curved else None
+        if curved:
+            self.dims, self.areas = curved[0], cell_areas(cell_corners(curved[1])).ravel()
+        elif axes:
+            self.dims, self.edges = axes, [cells_of(frame, dim, frame, dim) for dim in axes]
+            heights = np.ptp(np.sin(np.radians(self.edges[0])), axis=1)
+            self.areas = np.outer(heights, np.radians(np.ptp(self.edges[1], axis=1))).ravel()
+        else:
+            raise DataError(
+                f"The {what}, on {frame.dims}, is not a grid with a latitude and a longitude or a "
+                "grid mapping, nor on the other's axes. For stations, use `interpolate`."
+            )
+
+    def containing(self, vectors: Floats) -> np.ndarray:
+        """The flat index of the cell that holds each of `vectors`, or -1."""
+        if self.points is not None:
+            vectors = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+            found = curvilinear_stencil(cell_corners(self.points), vectors)
+            row, column = np.divmod(found.indices[:, 0], self.points.shape[1] + 1)
+            inside = found.inside & (row < self.points.shape[0]) & (column < self.points.shape[1])
+            return np.where(inside, row * self.points.shape[1] + column, -1)
+        index, inside = 0, True
+        for edges, values, wraps in zip(self.edges, degrees(vectors), (False, True), strict=True):
+            order = np.argsort(edges[:, 0] + 1e-9 * edges[:, 1])
+            order = order[np.ptp(edges[order], axis=1) > 0]
+            west = edges[order[0], 0]
+            values = (values - west) % 360 + west if wraps else values
+            cell = order[(np.searchsorted(edges[order, 0], values, "right") - 1).clip(0)]
+            inside = inside & (values >= edges[cell, 0]) & (values <= edges[cell, 1])
+            index = index * len(edges) + cell
+        return np.where(inside, index, -1)
