@@ -44,7 +44,7 @@ def with_dimensions(
             array = array.drop_vars(dim, errors="ignore").rename({own: dim})
         array = array if dim in array.dims else array.expand_dims(dim)
     single = [dim for dim in array.dims if dim not in dims and array.sizes[dim] == 1]
-    return array.squeeze(single) if squeeze else array
+    return array.squeeze(single) if squeeze and set(dims) <= set(array.dims) else array
 
 
 def counterpart(name: str, attrs: Attributes, others: Mapping[Hashable, Attributes]) -> str | None:
