@@ -1,0 +1,1 @@
+"""Starting dask workers, here or through a batch queue, and joining a running scheduler."""

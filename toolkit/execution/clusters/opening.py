@@ -1,0 +1,48 @@
+"""From settings to a client."""
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from mizzle.errors import SettingsError
+from mizzle.execution.clusters.settings import ClusterSettings
+
+if TYPE_CHECKING:
+    import torch
+    from distributed import Client
+
+
+def cluster(
+    kind: str | None = None, *, device: "str | torch.device" = "cpu", **settings: Any
+) -> "contextlib.AbstractContextManager[Client]":
+    """A dask client for the length of a `with` block, to pass as `client=`.
+
+        with mz.cluster(workers=4) as client: ...
+        with mz.cluster("slurm", jobs=8, cores=16, memory="32GB") as client: ...
+        with mz.cluster(scheduler_file="scheduler.json") as client: ...
+
+    The settings are those of a run file's [cluster] table. With `device="cuda"` each worker gets
+    one GPU. Whatever was started ends with the block.
+    """
+    return open_cluster(ClusterSettings(**settings, **{"kind": kind} if kind else {}), str(device))
+
+
+def open_cluster(
+    settings: ClusterSettings, device: str
+) -> "contextlib.AbstractContextManager[Client]":
+    on_gpus = device in ("cuda", "cuda:0")
+    if not on_gpus and device != "cpu":
+        raise SettingsError(
+            f"On a cluster the device is 'cpu' or 'cuda', not {device!r}. Each worker gets one "
+            "GPU: choose which with CUDA_VISIBLE_DEVICES."
+        )
+    if settings.joins:
+        from mizzle.execution.clusters.joining import join
+
+        return join(settings)
+    if settings.kind == "local":
+        from mizzle.execution.clusters.local import start_local
+
+        return start_local(settings, on_gpus)
+    from mizzle.execution.clusters.queues import start_jobs
+
+    return start_jobs(settings, on_gpus)

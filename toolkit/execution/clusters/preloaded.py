@@ -1,0 +1,11 @@
+"""Imported once on each node, by the process that its workers are forked from."""
+
+import gc
+import importlib
+
+# Frozen objects are never collected, so their pages stay shared among the workers.
+gc.disable()
+for _module in ("mizzle.execution.tensors", "mizzle.execution.clusters.servers"):
+    importlib.import_module(_module)
+gc.freeze()
+gc.enable()
