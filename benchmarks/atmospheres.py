@@ -12,7 +12,6 @@ import torch
 
 from mizzle.execution.tensors import Placement
 from mizzle.models import BarotropicVorticity, QuasiGeostrophic
-from mizzle.models.quasi_geostrophic.parameters import PYQG
 
 PEER = Path(__file__).parent / "peers" / "pyqg_runs.py"
 DTYPES = (torch.float64, torch.float32)
@@ -27,21 +26,21 @@ def pyqg(python, *words):
 
 
 def ocean(size):
-    return QuasiGeostrophic(size, 1e6, dt=7200 * 64 / size)
+    return QuasiGeostrophic(size, setting="pyqg")
 
 
-def starts(model, params, members, seed=0):
-    generator, params = torch.Generator().manual_seed(seed), model.complete(params)
+def starts(model, members, seed=0):
+    generator, params = torch.Generator().manual_seed(seed), model.complete({})
     states = [model.initial_state(params, generator) for _ in range(members)]
     return {name: torch.stack([state[name] for state in states]) for name in model.variables}
 
 
-def milliseconds(model, params, members, steps, dtype, gradient=False):
+def milliseconds(model, members, steps, dtype, gradient=False):
     """CPU time for a member and step, with the run's start and end."""
-    with Placement(dtype).active(), torch.set_grad_enabled(gradient):
-        state = {n: v.requires_grad_(gradient) for n, v in starts(model, params, members).items()}
+    with Placement.parse(dtype, "cpu").active(), torch.set_grad_enabled(gradient):
+        state = {n: v.requires_grad_(gradient) for n, v in starts(model, members).items()}
         start = time.process_time()
-        end = model.advance(state, params, 0, steps * model.dt)
+        end = model.advance(state, {}, 0, steps * model.dt)
         total = sum(field.square().sum() for field in end.values())
         if gradient:
             total.backward()
@@ -63,7 +62,7 @@ def timings(python):
         model, rounds = ocean(size), []
         for _ in range(REPEATS):
             theirs = 1e3 * float(pyqg(python, "time", size, model.dt, 6_000_000 // size**2))
-            rounds.append([theirs, *(milliseconds(model, PYQG, members, steps, d) for d in DTYPES)])
+            rounds.append([theirs, *(milliseconds(model, members, steps, d) for d in DTYPES)])
         theirs, *ours = np.min(rounds, axis=0)
         cells = " | ".join(f"{value:.3f} | {value / theirs:.2f}" for value in ours)
         print(f"| {size} by {size} | {members} | {theirs:.3f} | {cells} |", flush=True)
@@ -77,13 +76,13 @@ def timings(python):
         ("Barotropic, T85", BarotropicVorticity(85), 4),
     ):
         cases = [(dtype, False) for dtype in DTYPES] + [(torch.float64, True)]
-        best = [min(milliseconds(model, {}, members, 60, *c) for _ in range(3)) for c in cases]
+        best = [min(milliseconds(model, members, 60, *c) for _ in range(3)) for c in cases]
         print(f"| {name} | {members} | " + " | ".join(f"{b:.3f}" for b in best) + " |", flush=True)
 
 
 def climate(model, q):
     """Each member's statistics, from q over (member, time, layer, y, x)."""
-    fields = model.diagnose({"q": q}, model.complete(PYQG), 0.0)
+    fields = model.diagnose({"q": q}, model.complete({}), 0.0)
     u, v, psi = fields["u"], fields["v"], fields["streamfunction"]
     u = u - u.mean(dim=(-2, -1), keepdim=True)
     energy, zonal = (u**2 + v**2) / 2, u.mean(-1, keepdim=True) ** 2 / 2
@@ -111,12 +110,12 @@ def statistics(python, members):
     steps = np.arange(5 * STEPS_A_YEAR, 15 * STEPS_A_YEAR, 365)
     with tempfile.TemporaryDirectory() as folder:
         start, out = Path(folder, "start.npy"), Path(folder, "out.npy")
-        np.save(start, starts(model, PYQG, members, seed=1)["q"].numpy())
+        np.save(start, starts(model, members, seed=1)["q"].numpy())
         pyqg(python, "run", start, out, model.dt, *steps)
         climates = [climate(model, torch.from_numpy(np.load(out)))]
     for seed, dtype in enumerate(DTYPES, 2):
-        with Placement(dtype).active(), torch.no_grad():
-            run = model.rollout(starts(model, PYQG, members, seed), PYQG, [0, *steps * model.dt])
+        with Placement.parse(dtype, "cpu").active(), torch.no_grad():
+            run = model.rollout(starts(model, members, seed), {}, [0, *steps * model.dt])
         climates.append(climate(model, run["q"][1:].transpose(0, 1).double()))
     print("| Statistic | pyqg | Its error | float64 | z | float32 | z |\n" + "|---" * 7 + "|")
     for name in climates[0]:

@@ -3,7 +3,7 @@
     python pyqg_runs.py time SIZE DT STEPS                     prints CPU seconds a step
     python pyqg_runs.py run START.npy OUT.npy DT STEPS...      saves q after each number of steps
 
-START holds q over (member, layer, y, x). The filter keeps its rate whatever the step.
+START holds q over (member, layer, y, x).
 """
 
 import sys
@@ -16,8 +16,7 @@ import pyqg
 def model_from(q, dt):
     # Averaging never starts, so pyqg spends nothing on its diagnostics.
     never = {"tavestart": np.inf, "twrite": 10**9, "tmax": 0}
-    filterfac = 23.6 * dt / 7200
-    model = pyqg.QGModel(nx=q.shape[-1], dt=dt, filterfac=filterfac, log_level=0, ntd=1, **never)
+    model = pyqg.QGModel(nx=q.shape[-1], dt=dt, log_level=0, ntd=1, **never)
     model.set_q(q)
     return model
 

@@ -10,8 +10,8 @@ from torch import Tensor, view_as_complex, view_as_real
 from mizzle.dynamics.base import State, Variable
 from mizzle.dynamics.grid import Grid
 from mizzle.dynamics.spectral_steppers import SpectralDynamics, longest_step
-from mizzle.errors import SettingsError
-from mizzle.models.quasi_geostrophic.parameters import CLOUD, FLOW
+from mizzle.errors import SettingsError, choices
+from mizzle.models.quasi_geostrophic.parameters import CLOUD, SETTINGS
 from mizzle.models.quasi_geostrophic.plane import FILTER_START, Plane
 
 MOST_POINTS = 4096
@@ -48,20 +48,30 @@ class QuasiGeostrophic(SpectralDynamics):
         dc/dt + (U + u) dc/dx + v dc/dy = condensation * max(w, 0) - rain_rate * c
 
     `size` counts the points and `length` the metres along a side; each may be a pair (y, x).
-    `dt` defaults to a step in proportion to the spacing, which suits the atmosphere's winds.
+    The `setting`, "atmosphere" or "pyqg", gives the defaults of `length`, `dt` and the parameters.
     """
 
     def __init__(
         self,
         size: int | tuple[int, int] = 64,
-        length: float | tuple[float, float] = 2e7,
+        length: float | tuple[float, float] | None = None,
         *,
         cloud: bool = False,
         dt: float | None = None,
+        setting: str = "atmosphere",
     ) -> None:
-        self._plane = _plane(size, length)
-        self.cloud = cloud
-        self.dt = 900 * min(self._plane.spacing) / 312.5e3 if dt is None else dt
+        if setting not in SETTINGS:
+            raise SettingsError(
+                f"There is no setting {setting!r}. {choices(str(setting), SETTINGS)}"
+            )
+        if not isinstance(cloud, bool | np.bool_):
+            raise SettingsError(f"cloud must be true or false, not {cloud!r}.")
+        if not (dt is None or (isinstance(dt, int | float | np.number) and 0 < dt < math.inf)):
+            raise SettingsError(f"dt must be a positive number of seconds, not {dt!r}.")
+        defaults = SETTINGS[setting]
+        self._plane = _plane(size, defaults.length if length is None else length)
+        self.cloud, self.damps_after_steps = cloud, defaults.filters_steps
+        self.dt = dt or round(min(self._plane.spacing) / defaults.grid_speed, 9)
         axes = {
             dim: xr.DataArray((np.arange(points) + 0.5) * step, dims=dim, attrs={"units": "m"})
             for dim, points, step in zip(_MAP, self._plane.shape, self._plane.spacing, strict=True)
@@ -70,7 +80,7 @@ class QuasiGeostrophic(SpectralDynamics):
         self.grid = Grid(layer=layer, **axes, periodic=_MAP)
         self.variables = {"q": _Q} | ({"cloud": _CLOUD} if cloud else {})
         self.diagnostics = _FLOW_DIAGNOSTICS | (_CLOUD_DIAGNOSTICS if cloud else {})
-        self.parameters = FLOW | (CLOUD if cloud else {})
+        self.parameters = defaults.parameters(self.dt) | (CLOUD if cloud else {})
 
     def analyse(self, state: State) -> State:
         return {name: view_as_real(self._plane.analyse(state[name])) for name in self.variables}

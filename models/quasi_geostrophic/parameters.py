@@ -1,11 +1,45 @@
-"""The constants of the two-layer model. The defaults are those of the middle latitudes."""
+"""The constants of the two-layer model, for the middle latitudes or for pyqg's ocean."""
 
 import math
+from dataclasses import dataclass
 
 from mizzle import dist
 from mizzle.dynamics.base import Parameter
 
-DAY = 86400.0
+_DAY = 86400.0
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Defaults that belong together, in SI units."""
+
+    length: float
+    # The grid spacing over the time step.
+    grid_speed: float
+    beta: float
+    deformation_radius: float
+    thickness_ratio: float
+    shear: float
+    drag: float
+    # Whether the filter acts once after each step, and not throughout it.
+    filters_steps: bool
+
+    def parameters(self, dt: float) -> dict[str, Parameter]:
+        spread = self.shear * 2 / 15
+        filter_rate = 23.6 / dt if self.filters_steps else 0.01
+        return {
+            "beta": _positive("gradient of the Coriolis parameter", "m-1 s-1", self.beta, 0.25),
+            "deformation_radius": _positive(
+                "baroclinic Rossby radius", "m", self.deformation_radius, 0.15, low=1.0
+            ),
+            "thickness_ratio": _positive(
+                "depth of the upper layer over the lower's", "1", self.thickness_ratio, 0.3
+            ),
+            "upper_wind": _wind("imposed wind in the upper layer", self.shear, spread),
+            "lower_wind": _wind("imposed wind in the lower layer", 0.0, spread),
+            "drag": _positive("surface friction on the lower layer", "s-1", self.drag, 0.5),
+            "filter_rate": _positive("damping of the shortest waves", "s-1", filter_rate, 1.0),
+        }
 
 
 def _positive(meaning: str, units: str, default: float, spread: float, low: float = 0) -> Parameter:
@@ -13,27 +47,33 @@ def _positive(meaning: str, units: str, default: float, spread: float, low: floa
     return Parameter(meaning, units, default, prior, (low, math.inf))
 
 
-FLOW = {
-    "beta": _positive("northward gradient of the Coriolis parameter", "m-1 s-1", 1.6e-11, 0.25),
-    "deformation_radius": _positive("baroclinic Rossby radius", "m", 7e5, 0.15, low=1.0),
-    "thickness_ratio": _positive("depth of the upper layer over the lower's", "1", 1.0, 0.3),
-    "upper_wind": Parameter("imposed wind in the upper layer", "m s-1", 15.0, dist.Normal(15, 2)),
-    "lower_wind": Parameter("imposed wind in the lower layer", "m s-1", 0.0, dist.Normal(0, 2)),
-    "drag": _positive("surface friction on the lower layer", "s-1", 1 / (4 * DAY), 0.5),
-    "filter_rate": _positive("damping of the shortest waves", "s-1", 0.01, 1.0),
+def _wind(meaning: str, default: float, spread: float) -> Parameter:
+    return Parameter(meaning, "m s-1", default, dist.Normal(default, spread))
+
+
+SETTINGS = {
+    "atmosphere": Setting(
+        length=2e7,
+        grid_speed=2e7 / 64 / 900,
+        beta=1.6e-11,
+        deformation_radius=7e5,
+        thickness_ratio=1.0,
+        shear=15.0,
+        drag=1 / (4 * _DAY),
+        filters_steps=False,
+    ),
+    "pyqg": Setting(
+        length=1e6,
+        grid_speed=1e6 / 64 / 7200,
+        beta=1.5e-11,
+        deformation_radius=15e3,
+        thickness_ratio=0.25,
+        shear=0.025,
+        drag=5.787e-7,
+        filters_steps=True,
+    ),
 }
 CLOUD = {
     "condensation": _positive("water condensed for each metre of ascent", "kg m-3", 5e-4, 0.5),
-    "rain_rate": _positive("share of the cloud that rains out", "s-1", 1 / DAY, 0.5),
-}
-
-# pyqg's default ocean. Its filter acts once a step, so the rate holds for its step of two hours.
-PYQG = {
-    "beta": 1.5e-11,
-    "deformation_radius": 15e3,
-    "thickness_ratio": 0.25,
-    "upper_wind": 0.025,
-    "lower_wind": 0.0,
-    "drag": 5.787e-7,
-    "filter_rate": 23.6 / 7200,
+    "rain_rate": _positive("share of the cloud that rains out", "s-1", 1 / _DAY, 0.5),
 }

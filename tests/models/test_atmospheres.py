@@ -192,6 +192,8 @@ def test_a_parameter_outside_its_bounds_is_refused_with_one_that_works(case):
     [
         *((QuasiGeostrophic, "size", v) for v in (4, 10**6, 32.5, "64", (8, 8, 8), None)),
         *((QuasiGeostrophic, "length", v) for v in (0, -1e6, np.inf, np.nan, "far")),
+        *((QuasiGeostrophic, "dt", v) for v in (0, -1, np.nan, "fast")),
+        (QuasiGeostrophic, "cloud", "false"),
         *((BarotropicVorticity, "truncation", v) for v in (0, 10**4, 21.5, "T42")),
     ],
 )

@@ -12,15 +12,14 @@ from scipy.linalg import expm
 from mizzle.execution.tensors import Placement
 from mizzle.models import QuasiGeostrophic
 from mizzle.models.quasi_geostrophic.dynamics import DEPTH_OVER_CORIOLIS
-from mizzle.models.quasi_geostrophic.parameters import PYQG
 
 DAY = 86400.0
 UNFORCED = {"upper_wind": 0, "drag": 0, "filter_rate": 0}
 PEER = Path(__file__).parents[2] / "benchmarks" / "peers" / "pyqg_runs.py"
 
 
-def eddies(model, seed=0, params=None):
-    return model.initial_state(model.complete(params or {}), torch.Generator().manual_seed(seed))
+def eddies(model, seed=0):
+    return model.initial_state(model.complete({}), torch.Generator().manual_seed(seed))
 
 
 def fields(model, state, params):
@@ -178,11 +177,11 @@ def test_a_large_batch_matches_its_members():
 def test_a_run_follows_pyqg(tmp_path):
     if not (python := os.environ.get("MIZZLE_PYQG_PYTHON")):
         pytest.skip("MIZZLE_PYQG_PYTHON does not name an interpreter that has pyqg")
-    model = QuasiGeostrophic(64, 1e6, dt=1800)
-    start = 4 * eddies(model, params=PYQG)["q"]
+    model = QuasiGeostrophic(dt=1800, setting="pyqg")
+    start = 4 * eddies(model)["q"]
     np.save(tmp_path / "start.npy", start[None])
     files = [tmp_path / "start.npy", tmp_path / "end.npy"]
     subprocess.run([python, PEER, "run", *files, "1800", "1440"], check=True)
     theirs = np.load(files[1])[0, 0]
-    ours = model.advance({"q": start}, PYQG, 0, 30 * DAY)["q"].numpy()
-    assert (theirs - start.numpy()).std() > theirs.std() > 1000 * (ours - theirs).std()
+    ours = model.advance({"q": start}, {}, 0, 30 * DAY)["q"].numpy()
+    assert (theirs - start.numpy()).std() > theirs.std() > 1e5 * (ours - theirs).std()

@@ -1,11 +1,9 @@
 """Time stepping for spectral models: Adams-Bashforth, with the damping integrated exactly."""
 
 import abc
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +28,8 @@ class SpectralDynamics(Dynamics):
     """
 
     takes_batches = True
+    # Whether to damp each step's result, as a filter does. That is only first order in the damping.
+    damps_after_steps = False
 
     @abc.abstractmethod
     def analyse(self, state: State) -> State:
@@ -93,14 +93,14 @@ class SpectralDynamics(Dynamics):
         return self.unpack(self.march(self.pack(state, params, dt), params, time, dt), params)
 
     def pack(self, state: State, params: State, dt: float) -> State:
-        _keep_freed_memory()
         packed = _labelled("now", self.analyse(state))
         packed |= _labelled("coefficient", self.coefficients(params))
         for name, rate in self.damping(params).items():
             decay = torch.exp(-(rate * dt).clamp(max=_MOST_DAMPING))
             packed[f"decay:{name}"] = decay
             for age, weight in enumerate(_ADAMS_BASHFORTH):
-                packed[f"weight{age}:{name}"] = weight * dt * decay ** (age + 1)
+                steps = 1 if self.damps_after_steps else age + 1
+                packed[f"weight{age}:{name}"] = weight * dt * decay**steps
             packed[f"past1:{name}"] = packed[f"past2:{name}"] = decay.new_zeros(0)
         return packed
 
@@ -161,16 +161,6 @@ def _runge_kutta(
         )
         for n in spectra
     }
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """Free one large block that was never touched, so that glibc holds on to twice as much.
-
-    Otherwise it hands each step's work arrays back to the system, and faulting them in again takes
-    a third of the time. See M_MMAP_THRESHOLD in mallopt(3).
-    """
-    np.empty(31 * 2**20, np.uint8)
 
 
 def _entries(blocks: Mapping[str, Sequence[Tensor]], index: int) -> State:

@@ -70,6 +70,15 @@ def test_damping_is_exact_and_never_limits_the_step():
     assert end["z"].abs().max() < 1e-20
 
 
+def test_damping_after_each_step_is_a_filter_on_plain_adams_bashforth():
+    model = Oscillator(0.1)
+    model.damps_after_steps = True
+    run = model.rollout(START, {"frequency": 2.0, "damping": 5.0}, 0.1 * np.arange(4))
+    oldest, older, last, new = torch.view_as_complex(run["z"]).numpy()
+    plain = last + 0.2j * (23 * last - 16 * older + 5 * oldest) / 12
+    assert new == pytest.approx(math.exp(-0.5) * plain, rel=1e-12)
+
+
 @pytest.mark.parametrize("process", ["frequency", "drag"])
 def test_the_longest_step_is_where_stability_ends(process):
     rates = ({process: 2.0}, {}) if process == "frequency" else ({}, {process: 2.0})
