@@ -92,7 +92,7 @@ def _add_command(name: str, module: str, summary: str) -> None:
             given = {key: value for key, value in options.items() if value not in (None, [])}
             run_file = read_run_file(run, _changes(assignments) | given, schema)
             output = Path(run_file.output.path or f"{Path(run).stem}_{schema.output_suffix}.nc")
-            work.run(run_file, output, progress=not quiet)
+            _run(work, run_file, output, progress=not quiet)
 
 
 _add_command("calibrate", "calibration", "Fit a model to observations, and save the posterior.")
@@ -110,6 +110,21 @@ def inspect(
     """Show what is understood of some observations: axes, units, times, and what is masked."""
     with _explaining_errors(traceback):
         _import("inspection").run(files, _changes(assignments))
+
+
+def _run(work: ModuleType, run_file: Any, output: Path, *, progress: bool) -> None:
+    from mizzle.execution.checkpoints import Checkpoint, stopping_on_sigterm
+
+    path = Path(run_file.checkpoint.path or output.with_name(f"{output.stem}.checkpoint.nc"))
+    if path.resolve() == output.resolve():
+        raise SettingsError(f"{output} cannot be both the output and the checkpoint.")
+    checkpoint = Checkpoint(path=path, every=run_file.checkpoint.every, keep=False)
+    with stopping_on_sigterm(), run_file.cluster.open(run_file.device) as client:
+        how = {"client": client, "checkpoint": checkpoint}
+        if work.run.__code__.co_kwonlyargcount == 1:
+            how = {}
+        work.run(run_file, output, progress=progress, **how)
+    path.expanduser().unlink(missing_ok=True)
 
 
 def _changes(assignments: list[str] | None) -> dict[str, Any]:

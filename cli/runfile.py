@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import ConfigDict, Field
 
+from mizzle.cli.cluster import ClusterTable
 from mizzle.errors import SettingsError, choices
 from mizzle.settings import Settings
 
@@ -32,6 +33,14 @@ class OutputTable(Settings):
     path: str | None = None
 
 
+class CheckpointTable(Settings):
+    model_config = ConfigDict(title="[checkpoint]")
+
+    # By default, beside the output.
+    path: str | None = None
+    every: float = Field(default=60.0, ge=0)
+
+
 class BaseRunFile(Settings):
     """Each command adds its own tables."""
 
@@ -46,7 +55,14 @@ class BaseRunFile(Settings):
     # Without a path, the output is RUN_<suffix>.nc.
     output_suffix: ClassVar[str] = "fit"
 
+    cluster: ClusterTable = Field(default_factory=ClusterTable)
+    checkpoint: CheckpointTable = Field(default_factory=CheckpointTable)
     output: OutputTable = Field(default_factory=OutputTable)
+
+    @property
+    def device(self) -> str:
+        """It stands in the table that holds the seed."""
+        return str(getattr(getattr(self, self.seed_key.partition(".")[0]), "device", "cpu"))
 
 
 Schema = TypeVar("Schema", bound=BaseRunFile)
@@ -103,7 +119,7 @@ def _anchor_paths(tables: dict[str, Any], folder: Path, schema: type[BaseRunFile
             return str(Path(glob.escape(str(folder))) / path)
         return str(folder / path)
 
-    for key in (*schema.path_keys, *schema.code_keys):
+    for key in {*schema.path_keys, *schema.code_keys, *ClusterTable.path_keys, "checkpoint.path"}:
         *parents, last = key.split(".")
         table: Any = tables
         for parent in parents:

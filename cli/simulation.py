@@ -46,7 +46,7 @@ class RunFile(BaseRunFile):
     observations: ObservationsTable = Field(default_factory=ObservationsTable)
 
 
-def run(run_file: RunFile, output: Path, *, progress: bool) -> None:
+def run(run_file: RunFile, output: Path, **how: Any) -> None:
     table, settings = run_file.observations, run_file.simulation
     table.check_output(output)
     count = math.floor(settings.duration / settings.every * (1 + 1e-9)) + 1
@@ -62,7 +62,7 @@ def run(run_file: RunFile, output: Path, *, progress: bool) -> None:
         settings.start + settings.every * np.arange(count),
         _initial(dynamics, observations, run_file),
         run_file.parameters,
-        progress=progress,
+        **how,
         **settings.model_dump(exclude={"start", "duration", "every"}),
     )
     result.attrs["run_file"] = run_file.model_dump_json()

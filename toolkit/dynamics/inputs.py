@@ -82,8 +82,8 @@ class Batch:
         return as_tensor(values.reshape(self.size, *values.shape[self.labels.ndim :]))
 
 
-def row(params: State, index: int) -> State:
-    """The parameters of one run of a flat batch."""
+def row(params: State, index: int | slice) -> State:
+    """The parameters of some runs of a flat batch."""
     return {name: value[index] if value.ndim else value for name, value in params.items()}
 
 

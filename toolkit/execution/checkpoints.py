@@ -108,7 +108,8 @@ class Journal:
                 if self.path.exists():
                     self._save()
                 raise
-            if self.checkpoint.keep:
+            # A run that was long enough to save may yet be stopped while its result is written.
+            if self.checkpoint.keep or self.path.exists():
                 self._save()
 
     def begin(self, state: S) -> tuple[S, int]:

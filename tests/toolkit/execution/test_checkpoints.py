@@ -16,6 +16,7 @@ import mizzle as mz
 from mizzle import dist
 from mizzle.execution.checkpoints import Journal
 from mizzle.execution.snapshots import read_snapshot, write_snapshot
+from mizzle.models import Lorenz96
 
 X = np.linspace(0, 1, 6)
 Y = np.array([0.9, 1.3, 1.5, 2.2, 2.3, 3.1])
@@ -72,6 +73,20 @@ def test_a_run_in_pieces_equals_an_unbroken_one(method, interrupt, tmp_path, dev
     found, breaks = fit_in_pieces(interrupt, steps, tmp_path / "c.nc", method, device=device)
     assert breaks
     assert_same(found, expected)
+
+
+def test_a_simulation_in_pieces_equals_an_unbroken_one(interrupt, tmp_path):
+    def run(dynamics=Lorenz96(4, noise=0.1), **options):  # noqa: B008
+        return mz.simulate(dynamics, [0, 1, 30, 60], members=2, spin_up=30, **options)
+
+    expected, path = run(seed=5), tmp_path / "c.nc"
+    for seed in (5, None):
+        interrupt(2)
+        with pytest.raises(KeyboardInterrupt):
+            run(seed=seed, checkpoint=path)
+    with pytest.raises(mz.SettingsError, match="other equations"):
+        run(Lorenz96(4, noise=0.2), checkpoint=path)
+    assert_same(run(checkpoint=path), expected)
 
 
 def test_a_traced_run_in_pieces_equals_an_unbroken_one(interrupt, tmp_path, monkeypatch):
