@@ -7,14 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import xarray as xr
+from torch import Tensor
 
 from mizzle import dist
 from mizzle.errors import SettingsError
+from mizzle.execution.tensors import Placement
 from mizzle.models.advection.dynamics import PARAMETERS
 from mizzle.models.advection.fluctuation import Fluctuating, Fluctuations
 from mizzle.models.advection.frames import Frames, find_frames
 from mizzle.models.advection.matching import REACH
-from mizzle.models.advection.tracking import Series, track
+from mizzle.models.advection.series import Series
+from mizzle.models.advection.tracking import Tracks, track
 from mizzle.program.primitives import sample
 
 
@@ -30,35 +33,10 @@ def cloud_advection(
     hold images. `wind_variability` is the prior median of the wind's deviation from its mean in
     one interval, in m/s. It matters only for a few frames.
     """
-    if not isinstance(wind_variability, int | float) or not 0 < wind_variability < math.inf:
-        raise SettingsError(
-            f"wind_variability must be a positive number, not {wind_variability!r}."
-        )
+    check_variability(wind_variability)
     frames = find_frames(observations, variable)
-    interval = float(np.median(np.diff(frames.seconds)))
-    pixel = math.sqrt(abs(np.linalg.det(frames.ground)))
-    extent = pixel * math.sqrt(math.prod(frames.images.shape[1:]))
-    # Each prior spans all that frames of this size, this far apart in time, could show.
-    speed = dist.Normal(0.0, REACH * extent / interval)
-    growth = dist.Normal(0.0, 1 / interval)
-    diffusivity = dist.HalfNormal((extent / 10) ** 2 / interval)
-
-    with torch.no_grad():
-        tracks = track(frames)
-        parts = [
-            _Part.build(name, priors, series, variability, frames)
-            for name, priors, series, variability in (
-                ("wind", {"u": speed, "v": speed}, tracks.wind, wind_variability),
-                ("growth", {"growth": growth}, tracks.growth, 0.02 / interval),
-                (
-                    "diffusivity",
-                    {"diffusivity": diffusivity},
-                    tracks.diffusivity,
-                    0.1 * pixel**2 / interval,
-                ),
-            )
-            if series.estimates.isfinite().any()
-        ]
+    with torch.no_grad(), Placement().active():
+        parts = long_run_means(track(frames), frames, wind_variability)
 
     def model() -> None:
         for part in parts:
@@ -67,13 +45,48 @@ def cloud_advection(
     return model
 
 
+def check_variability(wind_variability: float) -> None:
+    if not isinstance(wind_variability, int | float) or not 0 < wind_variability < math.inf:
+        raise SettingsError(
+            f"wind_variability must be a positive number, not {wind_variability!r}."
+        )
+
+
+def long_run_means(
+    tracks: Tracks, frames: Frames, wind_variability: float, winds: tuple[str, str] = ("u", "v")
+) -> list["Part"]:
+    """The wind, whose components are to be called `winds`; then growth and diffusivity if known."""
+    interval = float(np.median(np.diff(frames.seconds)))
+    pixel = math.sqrt(abs(np.linalg.det(frames.ground)))
+    extent = pixel * math.sqrt(math.prod(frames.images.shape[1:]))
+    # Each prior spans all that frames of this size, this far apart in time, could show.
+    speed = dist.Normal(0.0, REACH * extent / interval)
+    growth = dist.Normal(0.0, 1 / interval)
+    diffusivity = dist.HalfNormal((extent / 10) ** 2 / interval)
+    return [
+        Part.build(name, priors, series, variability, frames)
+        for name, priors, series, variability in (
+            ("wind", dict.fromkeys(winds, speed), tracks.wind, wind_variability),
+            ("growth", {"growth": growth}, tracks.growth, 0.02 / interval),
+            (
+                "diffusivity",
+                {"diffusivity": diffusivity},
+                tracks.diffusivity,
+                0.1 * pixel**2 / interval,
+            ),
+        )
+        if series.estimates.isfinite().any()
+    ]
+
+
 @dataclass(frozen=True)
-class _Part:
+class Part:
     """Parameters whose estimates in each interval make one observed site."""
 
     priors: Mapping[str, dist.Distribution]
     estimates: xr.DataArray
     fluctuations: Fluctuations
+    units: str
 
     @classmethod
     def build(
@@ -83,7 +96,7 @@ class _Part:
         series: Series,
         variability: float,
         frames: Frames,
-    ) -> "_Part":
+    ) -> "Part":
         present = series.estimates.isfinite().all(0)
         times = frames.images[frames.images.dims[0]]
         component, time = f"{name}_component", f"{name}_time"
@@ -97,10 +110,13 @@ class _Part:
         seconds = torch.from_numpy(frames.seconds)
         middles = (seconds[1:] + seconds[:-1]) / (2 * seconds.diff().median())
         errors = series.covariance[:, present][:, :, present]
-        return cls(priors, estimates, Fluctuations(middles[present], errors, variability))
+        units = PARAMETERS["u" if name == "wind" else name].units
+        return cls(priors, estimates, Fluctuations(middles[present], errors, variability), units)
+
+    def sample_means(self) -> Tensor:
+        means = [sample(name, prior, units=self.units) for name, prior in self.priors.items()]
+        return torch.stack(means)
 
     def run(self) -> None:
-        means = [sample(n, prior, units=PARAMETERS[n].units) for n, prior in self.priors.items()]
-        likelihood = Fluctuating(torch.stack(means), self.fluctuations)
-        units = PARAMETERS[next(iter(self.priors))].units
-        sample(str(self.estimates.name), likelihood, obs=self.estimates, units=units)
+        likelihood = Fluctuating(self.sample_means(), self.fluctuations)
+        sample(str(self.estimates.name), likelihood, obs=self.estimates, units=self.units)

@@ -1,14 +1,22 @@
-"""An image carried by a uniform wind, with diffusion and growth or decay."""
+"""An image carried by the wind, with diffusion and growth or decay."""
 
+import abc
 import math
-from collections.abc import Mapping
 
+import numpy as np
 import torch
+import xarray as xr
 from torch import Tensor
 
 from mizzle import dist
 from mizzle.dynamics.base import Dynamics, Parameter, State, Variable
 from mizzle.dynamics.grid import Grid
+from mizzle.errors import SettingsError
+from mizzle.execution.tensors import as_tensor, is_batched
+from mizzle.models.advection.frames import find_image
+from mizzle.models.advection.ground import mean_steps
+from mizzle.models.advection.patterns import random_cloud
+from mizzle.models.advection.resampling import diffuse, translate
 
 _WIND = dist.Normal(0.0, 20.0)
 PARAMETERS = {
@@ -21,89 +29,135 @@ PARAMETERS = {
 }
 
 
-class CloudAdvection(Dynamics):
+class Advection(Dynamics):
+    """What the advection models share: all but where each pixel's cloud comes from.
+
+    The grid is `grid`, with even axes `y` and `x` in either direction; or that of the image
+    `variable` in `observations`; or else `size` pixels a side, `spacing` metres apart. Cloud leaves
+    at the edges, and `inflow` comes in; NaN there marks what comes in as unknown. Missing pixels
+    (NaN) travel with the wind, and do not spoil their neighbours.
+    """
+
+    takes_batches = allows_gaps = True
+
+    def __init__(
+        self,
+        grid: Grid | None = None,
+        inflow: float = 0.0,
+        *,
+        observations: xr.Dataset | xr.DataArray | None = None,
+        variable: str | None = None,
+        size: int = 128,
+        spacing: float = 1000.0,
+    ) -> None:
+        if not isinstance(inflow, int | float) or math.isinf(inflow):
+            raise SettingsError(f"inflow is a number, or NaN for unknown; not {inflow!r}.")
+        self.inflow, self._image = inflow, None
+        if grid is None and observations is not None:
+            image = self._image = find_image(observations, variable)
+            axes = {str(d): image[d] if d in image.coords else n for d, n in image.sizes.items()}
+            self.grid, self._dims, steps = Grid((), **axes), tuple(axes), mean_steps(image)
+        else:
+            self.grid, self._dims = grid or _square(size, spacing), ("y", "x")
+            steps = np.array([[0, self.grid.spacing("x")], [self.grid.spacing("y"), 0]])
+        if self.grid.periodic:
+            raise SettingsError("Cloud leaves at the edges, so the grid cannot be periodic.")
+        # Pixels along rows and columns (rows) for a metre east and north (columns).
+        self._per_metre = np.linalg.inv(steps)
+        self._areas = np.square(steps).sum(0).tolist()
+        self.variables = {"cloud": Variable("cloud or rain", "1", self._dims)}
+
+    @abc.abstractmethod
+    def _route(self, state: State, params: State, dt: float) -> State:
+        """What `_carry` needs, which is the same at every step."""
+
+    @abc.abstractmethod
+    def _carry(self, layers: Tensor, packed: State) -> tuple[Tensor, Tensor]:
+        """`layers` one step on, and how far each pixel came from inside the grid."""
+
+    def step(self, state: State, params: State, time: float, dt: float) -> State:
+        return self.unpack(self.march(self.pack(state, params, dt), params, time, dt), params)
+
+    def pack(self, state: State, params: State, dt: float) -> State:
+        """Gaps and diffusion each cost as much as the rest, so a run without them skips them."""
+        packed = {**state, **self._route(state, params, dt)}
+        diffusivity = params["diffusivity"]
+        if diffusivity.requires_grad or _may_hold(diffusivity != 0):
+            packed["spread"] = diffusivity[..., None] * dt
+        total = torch.stack([value.sum() for value in state.values()])
+        if math.isnan(self.inflow) or _may_hold(total.isnan()):
+            entering = [0.0, 0.0] if math.isnan(self.inflow) else [self.inflow, 1.0]
+            packed["entering"] = as_tensor(entering)[:, None, None]
+        # Through `gain`, a diffusivity of zero still gives the cloud its batch.
+        packed["gain"] = torch.exp(params["growth"] * dt + 0 * diffusivity)[..., None, None]
+        return packed
+
+    def march(self, packed: State, params: State, time: float, dt: float) -> State:
+        cloud, gaps = packed["cloud"], "entering" in packed
+        layers, entering = cloud.unsqueeze(-3), cloud.new_full((), self.inflow)
+        if gaps:
+            # Moving the share of each pixel that is known, beside its value, divides gaps out.
+            known = ~layers.isnan()
+            layers = torch.cat([torch.where(known, layers, 0.0), known.to(cloud.dtype)], -3)
+            entering = packed["entering"]
+        layers = torch.lerp(entering, *self._carry(layers, packed))
+        layers = layers.nan_to_num(0.0, math.inf, -math.inf) if gaps else layers
+        if "spread" in packed:
+            layers = diffuse(layers, *(packed["spread"] / area for area in self._areas))
+        cloud = layers.select(-3, 0) * packed["gain"]
+        if gaps:
+            share = layers.select(-3, 1)
+            cloud = torch.where(share >= 0.5, cloud / share.clamp(min=0.5), math.nan)
+        return {**packed, "cloud": cloud}
+
+    def unpack(self, packed: State, params: State) -> State:
+        shape = packed["cloud"].shape
+        return {name: packed[name].expand(shape) for name in self.variables}
+
+    def initial_state(self, params: State, generator: torch.Generator) -> State:
+        return {"cloud": as_tensor(random_cloud(self.shape("cloud"), generator))}
+
+    def state_from(self, data: xr.Dataset) -> dict[str, xr.DataArray]:
+        name = None if self._image is None else self._image.name
+        if "cloud" in data and name not in data:
+            return super().state_from(data)
+        others = {name: data[name] for name in self.variables if name in data}
+        return {**others, "cloud": find_image(data, None if name is None else str(name))}
+
+
+class CloudAdvection(Advection):
     """dc/dt = -u dc/dx - v dc/dy + diffusivity (d2c/dx2 + d2c/dy2) + growth c
 
-    The grid has even axes `y` and `x`, in either direction. A step looks upwind for each pixel,
-    then diffuses and grows exactly, so it is stable for any wind and any `dt`. Cloud leaves at the
-    edges, and `inflow` comes in; NaN there marks what comes in as unknown. Missing pixels (NaN)
-    travel with the wind, and do not spoil their neighbours.
+    A step looks upwind for each pixel, then diffuses and grows exactly, so it is stable for any
+    wind and any `dt`. See `Advection` for the arguments.
     """
 
     parameters = PARAMETERS
-    takes_batches = allows_gaps = True
 
-    def __init__(self, grid: Grid, inflow: float = 0.0) -> None:
-        self.grid, self.inflow = grid, inflow
-        self.variables = {"cloud": Variable("cloud or rain", "1", ("y", "x"))}
-        self._spacing = (grid.spacing("y"), grid.spacing("x"))
+    def _route(self, state: State, params: State, dt: float) -> State:
+        u, v = params["u"][..., None], params["v"][..., None]
+        rows, columns = (east * u + north * v for east, north in (dt * self._per_metre).tolist())
+        return {"rows": rows, "columns": columns}
 
-    def step(self, state: State, params: Mapping[str, Tensor], time: float, dt: float) -> State:
-        cloud, (dy, dx) = state["cloud"], self._spacing
-        # Moving the share of each pixel that is known, beside its value, lets gaps be divided out.
-        known = ~cloud.isnan()
-        layers = torch.stack([torch.where(known, cloud, 0.0), known.to(cloud.dtype)], -3)
-        u, v, diffusivity, growth = (params[name][..., None] for name in PARAMETERS)
-
-        layers, inside = translate(layers, v * dt / dy, u * dt / dx)
-        entering = [0.0, 0.0] if math.isnan(self.inflow) else [self.inflow, 1.0]
-        layers = torch.lerp(layers.new_tensor(entering)[:, None, None], layers, inside)
-        layers = diffuse(layers, diffusivity * dt / dy**2, diffusivity * dt / dx**2)
-
-        value, share = layers.unbind(-3)
-        cloud = value / share.clamp(min=0.5) * torch.exp(growth * dt)[..., None]
-        return {"cloud": torch.where(share >= 0.5, cloud, math.nan)}
+    def _carry(self, layers: Tensor, packed: State) -> tuple[Tensor, Tensor]:
+        return translate(layers, packed["rows"], packed["columns"])
 
 
-def translate(images: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """Move images by any number of pixels. Also returns how far each pixel came from inside.
-
-    Cubic convolution has a continuous derivative in the shift, and never amplifies a wave.
-    """
-    images, inside_rows = _translate_axis(images, rows[..., None, None], -2)
-    images, inside_columns = _translate_axis(images, columns[..., None, None], -1)
-    return images, inside_rows * inside_columns
+def _may_hold(condition: Tensor) -> bool:
+    """Inside vmap there is no telling."""
+    return is_batched(condition) or bool(condition.any())
 
 
-def _translate_axis(images: Tensor, shift: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    size = images.shape[axis]
-    places = torch.arange(-1, size + 2, device=images.device).view(-1, *[1] * (-1 - axis))
-    whole = torch.floor(-shift).detach().nan_to_num(0.0).clamp(-size - 2, size + 2)
-    images, taps = _gatherable(images, (places + whole.long()).clamp(0, size - 1), axis)
-    window = images.gather(axis, taps)
-
-    t = (-shift - whole).clamp(0, 1)
-    weights = (
-        t * (t * (2 - t) - 1) / 2,
-        t * t * (3 * t - 5) / 2 + 1,
-        t * (t * (4 - 3 * t) + 1) / 2,
-        t * t * (t - 1) / 2,
+def _square(size: int, spacing: float) -> Grid:
+    if not isinstance(size, int) or not 2 <= size <= 2**14:
+        raise SettingsError(f"size must be from 2 to {2**14:,} pixels, not {size!r}.")
+    if not isinstance(spacing, int | float) or not 0 < spacing < math.inf:
+        raise SettingsError(f"spacing must be a positive number of metres, not {spacing!r}.")
+    y, x = (
+        xr.DataArray(
+            spacing * np.arange(size),
+            attrs={"standard_name": f"projection_{name}_coordinate", "units": "m"},
+        )
+        for name in "yx"
     )
-    moved = weights[0] * window.narrow(axis, 0, size)
-    for offset in (1, 2, 3):
-        moved = torch.addcmul(moved, weights[offset], window.narrow(axis, offset, size))
-    source = places[1:-2] - shift
-    return moved, torch.minimum(source + 1, size - source).clamp(0, 1)
-
-
-def _gatherable(images: Tensor, taps: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """`images` and `taps` expanded to agree on every axis but `axis`."""
-    shape = list(torch.broadcast_tensors(images.narrow(axis, 0, 1), taps)[0].shape)
-    taps = taps.expand(shape)
-    shape[axis] = images.shape[axis]
-    return images.expand(shape), taps
-
-
-def diffuse(images: Tensor, down: Tensor, across: Tensor) -> Tensor:
-    """Solve the five-point diffusion equation exactly, with no flux through the edges.
-
-    `down` and `across` are diffusivity times time, in pixels squared.
-    """
-    for axis, amount in ((-2, down), (-1, across)):
-        size = images.shape[axis]
-        waves = torch.arange(size + 1, dtype=images.dtype, device=images.device) * (math.pi / size)
-        rates = (2 - 2 * waves.cos()).view(-1, *[1] * (-1 - axis))
-        spectrum = torch.fft.rfft(torch.cat([images, images.flip(axis)], axis), dim=axis)
-        damped = spectrum * torch.exp(-amount[..., None, None] * rates)
-        images = torch.fft.irfft(damped, dim=axis).narrow(axis, 0, size)
-    return images
+    return Grid(y=y, x=x)

@@ -72,6 +72,21 @@ class Fluctuations:
         self._last = (series, (as_tensor(self.log_peaks) - misfit / 2, information / 2, best))
         return self._last[1]
 
+    def as_normal(self, series: Tensor) -> tuple[Tensor, Tensor]:
+        """For each component, the Normal with the central 95% of the likelihood of its mean."""
+        height, curvature, best = self.parabolas(series)
+        logs = height + self.log_persistence_weights[:, None] - curvature.log() / 2
+        weights, best = logs.flatten(1).softmax(1), best.flatten(1)
+        spread, levels = (2 * curvature.flatten(1)).rsqrt(), series.new_tensor([[0.025], [0.975]])
+        low, high = (best - 3 * spread).amin(1), (best + 3 * spread).amax(1)
+        for _ in range(60):
+            middle = (low + high) / 2
+            below = (weights * torch.special.ndtr((middle[..., None] - best) / spread)).sum(
+                -1
+            ) < levels
+            low, high = torch.where(below, middle, low), torch.where(below, high, middle)
+        return low.mean(0), (low[1] - low[0]) / (2 * 1.96)
+
 
 class Fluctuating(Distribution):
     """estimate = mean + variability * (autoregressive noise of unit variance) + error

@@ -2,29 +2,19 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from mizzle.dynamics.grid import Grid
 from mizzle.errors import DataError, choices, listing
 from mizzle.io.times import claims_time, elapsed_seconds, holds_dates, is_time
+from mizzle.models.advection.ground import UNEVEN, axis_of, mean_steps
 
 MIN_SIDE = 16
 MAX_FRAMES = 1500
 MAX_PIXELS = 2**28
-# How far a step in latitude and longitude may be from the median step.
-_UNEVEN = 0.25
-_EARTH_RADIUS = 6_371_000.0
-# What marks a coordinate as each axis: its names, its standard name, and its units.
-_SIGNS = {
-    "X": ({"x", "easting", "xc"}, "projection_x_coordinate", set()),
-    "Y": ({"y", "northing", "yc"}, "projection_y_coordinate", set()),
-    "longitude": ({"lon", "longitude"}, "longitude", {"degrees_east", "degree_east", "degrees_e"}),
-    "latitude": ({"lat", "latitude"}, "latitude", {"degrees_north", "degree_north", "degrees_n"}),
-}
+_GIVEN = "mizzle_place_"
 
 
 @dataclass(frozen=True)
@@ -34,6 +24,13 @@ class Frames:
     seconds: NDArray[np.float64]
     # Metres east and north (rows) for one step along the images' rows and columns (columns).
     ground: NDArray[np.float64]
+
+    def as_given(self, array: xr.DataArray) -> xr.DataArray:
+        """`array`, which has the coordinates of `images`, back in the order of the user's file."""
+        marks = sorted(str(name) for name in array.coords if str(name).startswith(_GIVEN))
+        dims = [array[mark].dims[0] for mark in marks]
+        orders = {dim: np.argsort(array[m].to_numpy()) for dim, m in zip(dims, marks, strict=True)}
+        return array.isel(orders).drop_vars(marks).transpose(..., *dims)
 
 
 def find_frames(observations: xr.Dataset | xr.DataArray, variable: str | None) -> Frames:
@@ -66,7 +63,21 @@ def find_frames(observations: xr.Dataset | xr.DataArray, variable: str | None) -
         raise DataError(
             f"Frames of {name!r} have repeated or missing times: {listing(repeated, 3)}."
         )
+    marks = {f"{_GIVEN}{i}": (dim, np.arange(images.sizes[dim])) for i, dim in enumerate(space)}
+    images = images.assign_coords(marks)
     return _turn_upright(_joined_at_seam(images.transpose(time, *space)), seconds)
+
+
+def find_image(observations: xr.Dataset | xr.DataArray, variable: str | None) -> xr.DataArray:
+    """The latest frame, as it lies in the file."""
+    images, time = _index_by_time(_choose_variable(observations, variable))
+    latest = images if time is None else images.isel({time: images.get_index(time).argmax()})
+    if (latest := latest.squeeze()).ndim != 2:
+        raise DataError(
+            f"{images.name!r} has dimensions {dict(images.sizes)}, but an image has two in space. "
+            "Select one level."
+        )
+    return latest
 
 
 def _index_by_time(images: xr.DataArray) -> tuple[xr.DataArray, Hashable | None]:
@@ -93,7 +104,7 @@ def _choose_variable(observations: xr.Dataset | xr.DataArray, variable: str | No
     places = [
         name
         for name, array in observations.data_vars.items()
-        if _axis_of(array) in ("longitude", "latitude")
+        if axis_of(array) in ("longitude", "latitude")
     ]
     observations = observations.set_coords(places)
     if variable is not None:
@@ -106,6 +117,7 @@ def _choose_variable(observations: xr.Dataset | xr.DataArray, variable: str | No
         if array.dtype.kind in "fiub"
         and array.squeeze().ndim >= 2
         and "flag_meanings" not in array.attrs
+        and name not in ("u", "v")
     }
     candidates = [name for name, axes in images.items() if axes == max(images.values())]
     if not candidates:
@@ -118,79 +130,19 @@ def _choose_variable(observations: xr.Dataset | xr.DataArray, variable: str | No
     return observations[candidates[0]]
 
 
-def _axis_of(coordinate: xr.DataArray) -> str | None:
-    attrs, name = coordinate.attrs, str(coordinate.name).lower()
-    for axis, (_, standard_name, units) in _SIGNS.items():
-        if attrs.get("standard_name") == standard_name or str(attrs.get("units")).lower() in units:
-            return axis
-    by_name = next((axis for axis, (names, *_) in _SIGNS.items() if name in names), None)
-    return by_name or (attrs.get("axis") if attrs.get("axis") in ("X", "Y") else None)
-
-
-def _ground(images: xr.DataArray) -> NDArray[np.float64]:
-    time, *space = images.dims
-    found = {
-        _axis_of(c): c.isel({time: 0}, missing_dims="ignore")
-        for c in images.coords.values()
-        if set(c.dims) & set(space)
-    }
-    if "longitude" in found and "latitude" in found:
-        pair = xr.broadcast(found["longitude"], found["latitude"])
-        longitude, latitude = (
-            np.radians(c.transpose(*space).to_numpy().astype(float)) for c in pair
-        )
-        steps = [_ground_steps(longitude, latitude, axis, space[axis]) for axis in (0, 1)]
-        return np.stack(steps, 1, dtype=np.float64)
-    ground = np.zeros((2, 2))
-    for row, axis in enumerate("XY"):
-        if axis not in found or found[axis].ndim != 1:
-            raise DataError(
-                f"Cannot tell where the pixels of {images.name!r} lie. Give {listing(space)} "
-                "coordinates called x and y with units of length, or a latitude and longitude."
-            )
-        name = str(found[axis].name)
-        if not found[axis].attrs.get("units"):
-            raise DataError(
-                f'Coordinate {name!r} has no units. State them: {name} = "km" under '
-                "[observations.units], or in its attributes."
-            )
-        ground[row, space.index(found[axis].dims[0])] = Grid(**{name: found[axis]}).spacing(name)
-    return ground
-
-
-def _ground_steps(
-    longitude: NDArray[Any], latitude: NDArray[Any], axis: int, dim: Hashable
-) -> NDArray[Any]:
-    """The mean metres east and north from one pixel to the next along `axis`."""
-    turn = (np.diff(longitude, axis=axis) + np.pi) % (
-        2 * np.pi
-    ) - np.pi  # Across the date line too.
-    rise = np.diff(latitude, axis=axis)
-    steps = _EARTH_RADIUS * np.stack(
-        [turn * np.cos(np.delete(latitude, -1, axis) + rise / 2), rise]
-    )
-    lengths = np.nanmean(np.hypot(*steps), 1 - axis)
-    if not (np.abs(lengths / np.median(lengths) - 1) < _UNEVEN).all():
-        raise DataError(
-            f"The pixels are not evenly spaced along {dim!r}: steps run from {lengths.min():.0f} "
-            f"to {lengths.max():.0f} m. Cut out a smaller region, or interpolate to an even grid."
-        )
-    return np.asarray(np.nanmean(steps, (1, 2)))
-
-
 def _joined_at_seam(images: xr.DataArray) -> xr.DataArray:
     """A region cut from a 0 to 360 file across Greenwich has its two halves swapped."""
     for coordinate in images.coords.values():
-        if coordinate.ndim == 1 and _axis_of(coordinate) == "longitude":
+        if coordinate.ndim == 1 and axis_of(coordinate) == "longitude":
             gaps = np.abs((np.diff(coordinate, append=coordinate[0]) + 180) % 360 - 180)
-            if gaps[-1] < (1 + _UNEVEN) * np.median(gaps) < gaps.max():
+            if gaps[-1] < (1 + UNEVEN) * np.median(gaps) < gaps.max():
                 return images.roll({coordinate.dims[0]: -1 - int(gaps.argmax())}, roll_coords=True)
     return images
 
 
 def _turn_upright(images: xr.DataArray, seconds: NDArray[np.float64]) -> Frames:
     """Rows run most nearly north and columns east, so the order in the file changes nothing."""
-    ground = _ground(images)
+    ground = mean_steps(images[0])
     if not abs(np.linalg.det(ground)) > 0:
         raise DataError(f"The coordinates of {images.name!r} do not span an area.")
     if abs(ground[0, 0] * ground[1, 1]) > abs(ground[0, 1] * ground[1, 0]):

@@ -1,7 +1,7 @@
 """Preparing frames for tracking: scaling, gaps, fixed features and coarser copies."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,11 +25,16 @@ class Level(NamedTuple):
     factor: int
 
 
-def standardise(frames: Frames) -> Tensor:
-    """The frames in units of their own spread, with NaN where they say nothing about motion."""
-    values = as_floats(frames.images)
-    values[np.isinf(values)] = np.nan
-    values[:, _filled_areas(values)] = np.nan
+def standardise(frames: Frames, most_pixels: int) -> tuple[Tensor, int]:
+    """The frames in units of their own spread, with NaN where they say nothing about motion.
+
+    They are coarsened to at most `most_pixels` each, by the factor that is returned too.
+    """
+    given, factor = frames.images.to_numpy(), 1
+    while given[0].size > most_pixels * factor**2 and min(given.shape[1:]) >= 64 * factor:
+        factor *= 2
+    filled = filled_areas(given)
+    values = np.stack([_coarsened(frame, filled, factor) for frame in given])
     known = values[~np.isnan(values)]
     if not len(known):
         raise DataError(
@@ -45,18 +50,32 @@ def standardise(frames: Frames) -> Tensor:
     values /= np.abs(known, out=known).mean()
     del known
     images = torch.from_numpy(values)
-    return images.masked_fill_(_fixed_features(images), math.nan)
+    return images.masked_fill_(_fixed_features(images), math.nan), factor
 
 
-def _filled_areas(values: NDArray[np.float64]) -> NDArray[np.bool_]:
+def _coarsened(frame: NDArray[Any], filled: NDArray[np.bool_], factor: int) -> NDArray[np.float64]:
+    values = as_floats(frame)
+    values[np.isinf(values) | filled] = np.nan
+    if factor == 1:
+        return values
+    image = torch.from_numpy(values)
+    known = ~image.isnan()
+    layers = [image.nan_to_num_(0.0), known.to(image.dtype)]
+    for _ in range(factor.bit_length() - 1):
+        layers = [_halve(blur(layer, 1)) for layer in layers]
+    return torch.where(layers[1] >= 0.5, layers[0] / layers[1], math.nan).numpy()
+
+
+def filled_areas(values: NDArray[Any]) -> NDArray[np.bool_]:
     """Areas that never change, and end in a cliff: a code for "no data", such as -999 or 255."""
-    constant: NDArray[np.bool_] = (values == values[0]).all(0)
+    constant: NDArray[np.bool_] = (values == values[0]).all(0) & np.isfinite(values[0])
     if not constant.any() or constant.all():
         return np.zeros_like(constant)
     from scipy import ndimage
 
     areas, count = ndimage.label(constant)
-    sample = values[:: 1 + len(values) // 4]
+    sample = as_floats(values[:: 1 + len(values) // 4])
+    sample[np.isinf(sample)] = np.nan
     # Each pair of neighbours: how far apart their values are, and the areas that they lie in.
     jumps = np.concatenate([np.abs(np.diff(sample, axis=axis)).mean(0).ravel() for axis in (1, 2)])
     first = np.concatenate([areas[1:].ravel(), areas[:, 1:].ravel()])
@@ -107,25 +126,28 @@ def _fixed_features(images: Tensor) -> Tensor:
     return torch.from_numpy(grown)
 
 
-def pyramid(images: Tensor, smallest_side: int) -> list[Level]:
+def pyramid(images: Tensor, smallest_side: int, factor: int) -> list[Level]:
     """`images` and ever coarser copies, until one has under twice `smallest_side` a side."""
     known = ~images.isnan()
-    levels = [
-        Level(torch.stack([_fill(*pair) for pair in zip(images, known, strict=True)]), known, 1)
-    ]
-    while math.prod(known.shape[1:]) >= 4 * smallest_side**2 and min(known.shape[1:]) >= 64:
-        finer = levels[-1]
-        coarse = torch.stack([_halve(blur(image, 1)) for image in finer.images])
-        known = torch.stack([_halve(mask.to(images.dtype)) >= 0.5 for mask in finer.known])
-        levels.append(Level(coarse, known, 2 * finer.factor))
-    return levels
+    filled = torch.stack([fill_gaps(*pair) for pair in zip(images, known, strict=True)])
+    return coarsened([Level(filled, known, factor)], smallest_side)
+
+
+def coarsened(levels: list[Level], smallest_side: int) -> list[Level]:
+    finer = levels[-1]
+    shape = finer.images.shape[1:]
+    if math.prod(shape) < 4 * smallest_side**2 or min(shape) < min(64, 2 * smallest_side):
+        return levels
+    coarse = torch.stack([_halve(blur(image, 1)) for image in finer.images])
+    known = torch.stack([_halve(mask.to(coarse.dtype)) >= 0.5 for mask in finer.known])
+    return coarsened([*levels, Level(coarse, known, 2 * finer.factor)], smallest_side)
 
 
 def _halve(image: Tensor) -> Tensor:
     return functional.avg_pool2d(image[None], 2, ceil_mode=True)[0]
 
 
-def _fill(image: Tensor, known: Tensor) -> Tensor:
+def fill_gaps(image: Tensor, known: Tensor) -> Tensor:
     """Each gap takes its values from the finest coarsening of the image that covers it."""
     if known.all():
         return image
@@ -135,7 +157,7 @@ def _fill(image: Tensor, known: Tensor) -> Tensor:
     near = blur(weight, 1)
     image = torch.where(known, image, blur(zeroed, 1) / near)
     coarse_weight = _halve(weight)
-    coarse = _fill(_halve(zeroed) / coarse_weight, coarse_weight > 0)
+    coarse = fill_gaps(_halve(zeroed) / coarse_weight, coarse_weight > 0)
     smooth = functional.interpolate(coarse[None, None], scale_factor=2, mode="bilinear")[0, 0]
     return torch.where(near > 0, image, smooth[: image.shape[0], : image.shape[1]])
 

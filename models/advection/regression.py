@@ -97,6 +97,19 @@ class Bands:
         weights = coherent / (noise + 1e-8 * noise.max() + 1e-20)
         return weights / weights.max().clamp(min=1e-300)
 
+    def whitened(self, problem: Problem, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The residual and both views, filtered so that their products are weighted by band."""
+        residual, first, second, _ = self._spectra(problem)
+        roots = weights[self.band].sqrt()
+        images = torch.stack([self._image(part * roots) for part in (residual, *first, *second)])
+        return images[0], images[1:3], images[3:]
+
+    def _image(self, spectrum: Tensor) -> Tensor:
+        rows, columns = self.shape
+        half = spectrum.new_zeros(rows * (columns // 2 + 1)).index_copy_(0, self.kept, spectrum)
+        image: Tensor = torch.fft.irfft2(half.view(rows, -1), self.shape, norm="ortho")
+        return image
+
     def tile_scores(self, problem: Problem, weights: Tensor, shift: Tensor) -> Tensor:
         """What each tile adds to the weighted score; their scatter measures its error.
 
@@ -104,17 +117,10 @@ class Bands:
         """
         residual, _, _, instrument = self._spectra(problem)
         rows, columns = self.shape
-        roots = weights[self.band].sqrt()
-
-        def whitened(spectrum: Tensor) -> Tensor:
-            half = spectrum.new_zeros(rows * (columns // 2 + 1)).index_copy_(
-                0, self.kept, spectrum * roots
-            )
-            return torch.fft.irfft2(half.view(rows, -1), self.shape, norm="ortho")  # type: ignore[no-any-return]
-
         down, across = (max(1, min(_TILES_A_SIDE, size // _SMALLEST_TILE)) for size in self.shape)
-        errors = whitened(residual)
-        scores = [whitened(part).mul_(errors)[None] for part in instrument]
+        roots = weights[self.band].sqrt()
+        errors = self._image(residual * roots)
+        scores = [self._image(part * roots).mul_(errors)[None] for part in instrument]
         behind = [score.roll((-shift).round().long().tolist(), (1, 2)) for score in scores]
         pooled = [
             torch.nn.functional.adaptive_avg_pool2d(x, (down, across)) for x in scores + behind

@@ -5,12 +5,12 @@ import math
 import numpy as np
 import torch
 import xarray as xr
-from torch import Tensor
 
 from mizzle.dynamics.grid import Grid
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import as_tensor
 from mizzle.models.advection.dynamics import CloudAdvection
+from mizzle.models.advection.patterns import random_cloud, random_field
 
 
 def make_cloud_sequence(
@@ -45,11 +45,10 @@ def make_cloud_sequence(
 
     axis = spacing * np.arange(-margin, size + margin)
     dynamics = CloudAdvection(Grid(y=axis, x=axis))
-    cloud = torch.nn.functional.softplus(2 * _random_field(len(axis), 3.0, generator))
-    state, images = {"cloud": cloud / cloud.std()}, []
+    state, images = {"cloud": random_cloud((len(axis), len(axis)), generator)}, []
     for index in range(frames):
         seen = state["cloud"][margin:-margin, margin:-margin]
-        images.append(seen + noise * _random_field(size, 1.5, generator))
+        images.append(seen + noise * random_field((size, size), 1.5, generator))
         if index < frames - 1:
             params = {"u": winds[index, 0], "v": winds[index, 1]}
             params |= {"diffusivity": as_tensor(diffusivity), "growth": as_tensor(growth)}
@@ -72,12 +71,3 @@ def make_cloud_sequence(
         },
         {"u": u, "v": v, "diffusivity": diffusivity, "growth": growth, "variability": variability},
     )
-
-
-def _random_field(size: int, length: float, generator: torch.Generator) -> Tensor:
-    """A Matern field of unit variance, correlated over a few times `length` pixels."""
-    white = torch.randn(size, size, generator=generator, dtype=torch.float64, device="cpu")
-    waves = 2 * math.pi * torch.fft.fftfreq(size, dtype=torch.float64, device="cpu")
-    shape = (1 + length**2 * (waves[:, None] ** 2 + waves**2)) ** -1.5
-    field: Tensor = torch.fft.ifft2(torch.fft.fft2(white) * shape).real
-    return field / field.std()

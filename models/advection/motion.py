@@ -1,0 +1,56 @@
+"""A wind field with a uniform gust for each interval, and frames carried along it."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from mizzle.models.advection.images import Level
+from mizzle.models.advection.lattice import Lattice
+from mizzle.models.advection.resampling import Places, look_up, look_up_linearly, pixel_places
+
+
+@dataclass(frozen=True)
+class Motion:
+    lattice: Lattice
+    # From the nodes to the lattice's points.
+    basis: Tensor
+    durations: Tensor
+    # In m/s east and north: (2, node), and what each interval adds everywhere (interval, 2).
+    field: Tensor
+    uniform: Tensor
+
+    @cached_property
+    def _at_points(self) -> Tensor:
+        return (self.field @ self.basis.T).view(2, *self.lattice.east.shape)
+
+    def displacement(self, index: int, share: float, moved: Tensor | None = None) -> Tensor:
+        """Pixels moved in `share` of an interval; backwards if that is negative."""
+        velocity = self.lattice.velocity(self._at_points + self.uniform[index, :, None, None])
+        return self.lattice.follow(velocity, share * float(self.durations[index]), moved)
+
+    def carry(self, level: Level, image: Tensor, first: int, last: int) -> tuple[Tensor, Tensor]:
+        """`image` from the time of frame `first` to that of `last`, and where it is known."""
+        moved = self.displacement(last - 1, -1)
+        for index in reversed(range(first, last - 1)):
+            moved = self.displacement(index, -1, moved)
+        return fetch(image, level.known[first], self.lattice, moved, level.factor)
+
+
+def fetch(
+    image: Tensor, known: Tensor, lattice: Lattice, moved: Tensor, factor: int
+) -> tuple[Tensor, Tensor]:
+    """`image` where each pixel has `moved` to, and a weight that fades where it is not known."""
+    down, across = lattice.upsampled((moved / factor).to(image), factor)
+    rows, columns = pixel_places(image)
+    rows, columns = rows + down, columns + across
+    weight = torch.ones_like(image)
+    for place, size in zip((rows, columns), image.shape, strict=True):
+        depth = ((size - 3) / 2 - (place - (size - 1) / 2).abs()) / max(3, size / 48)
+        weight *= torch.sin(depth.clamp_(0, 1) * (math.pi / 2)).square_()
+    places = Places.at(rows, columns, image.shape)
+    if not known.all():
+        weight *= look_up_linearly(known[None].to(image), places.grid)[0].square()
+    return look_up(image[None], places)[0], weight
