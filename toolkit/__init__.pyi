@@ -18,6 +18,8 @@ from .errors import MizzleError as MizzleError
 from .errors import ModelError as ModelError
 from .errors import SettingsError as SettingsError
 from .execution.checkpoints import Checkpoint as Checkpoint
+from .execution.clusters.opening import cluster as cluster
+from .execution.clusters.settings import ClusterError as ClusterError
 from .inference.choice import Auto as Auto
 from .inference.enumeration import Enumerate as Enumerate
 from .inference.fitting import infer as infer
@@ -32,6 +34,7 @@ from .inference.prior_sampling import Importance as Importance
 from .inference.prior_sampling import Rejection as Rejection
 from .inference.smc import SMC as SMC
 from .inference.svi import SVI as SVI
+from .inference.sweeping import sweep as sweep
 from .inference.tables import summary as summary
 from .io.observations import open_observations as open_observations
 from .io.storage import load as load

@@ -51,11 +51,13 @@ class Workers:
         if self.client is not None:
             self._shared, self._sent = [*self._shared, *constants], None
 
-    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """`function` of each item, in order."""
+    def map(
+        self, function: Callable[[Item], Result], items: Iterable[Item], *, forgiving: bool = False
+    ) -> Iterator[Result]:
+        """The results of `as_finished`, in the order of the items."""
         early: dict[int, Any] = {}
         due = 0
-        for index, result in self.as_finished(function, items):
+        for index, result in self.as_finished(function, items, forgiving=forgiving):
             early[index] = result
             while due in early:
                 yield early.pop(due)

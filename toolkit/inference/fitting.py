@@ -96,7 +96,7 @@ def infer(
         "failed_evaluations": failures,
         "compile_seconds": compiler.seconds if compiler else 0.0,
         "seed": key.seed,
-        "settings": _as_json(chosen),
+        "settings": settings_as_json(chosen),
         "dtype": str(placement.dtype).removeprefix("torch."),
         "device": str(placement.device),
         **provenance(),
@@ -110,7 +110,7 @@ def infer(
     return fit
 
 
-def _as_json(method: Method) -> str:
+def settings_as_json(method: Method) -> str:
     return json.dumps(dict(method), default=lambda guide: getattr(guide, "__name__", "function"))
 
 
@@ -119,7 +119,13 @@ def _identity(density: Density, method: Method, compile: bool | None) -> dict[st
     program, probe = density.program, density.uncounted()
     terms = probe.log_terms(probe.draw_prior(4, Key(0)))
     sites = [(name, tuple(site.value.shape)) for name, site in program.sites.items()]
-    options = [method.name, _as_json(method), str(density.placement), program.memory, compile]
+    options = [
+        method.name,
+        settings_as_json(method),
+        str(density.placement),
+        program.memory,
+        compile,
+    ]
     return {
         "settings": digest(options),
         "data": digest(observed_data(program)),
