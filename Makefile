@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow gpu lint
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,11 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -q -m slow
+
+# In the active environment, which needs a CUDA build of torch and '.[dev]'.
+gpu:
+	$(PYTHON) -m pytest -q -k cuda
+	$(PYTHON) benchmarks/gpu.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -5,10 +5,22 @@ import pytest
 import torch
 from hypothesis import settings
 
+import mizzle as mz
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 # The tests' arrays are small, and a second thread stalls badly when the other core is busy.
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--default-device", help="run every fit, prediction and simulation there")
+
+
+def pytest_configure(config):
+    if device := config.getoption("--default-device"):
+        for function in (mz.infer, mz.predict, mz.simulate):
+            function.__kwdefaults__["device"] = device
 
 
 @pytest.fixture(params=["cpu", "cuda"])

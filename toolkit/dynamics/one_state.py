@@ -9,7 +9,7 @@ import torch
 
 from mizzle.dynamics.declarations import State, Variable
 from mizzle.errors import ModelError, listing
-from mizzle.execution.batching import DEFAULT_MEMORY, Executor, Rows
+from mizzle.execution.batching import Executor, Rows
 from mizzle.execution.tensors import PLACEMENT, Placement, as_tensor
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class OneAtATime:
         if (key := (function.__name__, placement)) not in self.plans:
             first = {k: (v[0] if batch else v).detach() for k, v in rows.items()}
             pair = {name: torch.stack([value, value]) for name, value in first.items()}
-            self.plans[key] = Executor.plan(one, pair, placement, DEFAULT_MEMORY)
+            self.plans[key] = Executor.plan(one, pair, placement)
         executor = self.plans[key]
         if not batch and executor.mode == "plain":
             return one(rows)

@@ -20,7 +20,8 @@ OneDraw: TypeAlias = Callable[[Rows], Rows]
 _Block: TypeAlias = Callable[[Rows, int], Rows]
 Mode: TypeAlias = Literal["plain", "guarded", "lenient", "buffered", "single"]
 
-DEFAULT_MEMORY = 512 * 2**20
+# Fixed, and not what is free, since the size of a block changes rounding.
+DEFAULT_MEMORY, _DEFAULT_GPU_MEMORY = 512 * 2**20, 4 * 2**30
 # On a CPU, arrays past this size leave the cache and are paged in afresh for every operation.
 _CPU_ARRAY_BYTES = 2 * 2**20
 _WIDE_ENOUGH_BYTES = 2**17
@@ -61,10 +62,13 @@ class Executor:
 
     @classmethod
     def plan(
-        cls, function: OneDraw, example: Rows, placement: Placement, memory: int
+        cls, function: OneDraw, example: Rows, placement: Placement, memory: int | None = None
     ) -> "Executor":
         """Try `function` on two rows of `example`. It must already work for one draw."""
         executor = cls(placement)
+        memory = memory or (
+            DEFAULT_MEMORY if placement.device.type == "cpu" else _DEFAULT_GPU_MEMORY
+        )
         zero = torch.zeros(2, **placement.options)
         modes: tuple[Mode, ...] = ("guarded", "lenient", "buffered")
         for mode in modes:

@@ -10,7 +10,6 @@ import torch
 import xarray as xr
 
 from mizzle.errors import ConvergenceWarning, GradientError, ModelError, listing
-from mizzle.execution.batching import DEFAULT_MEMORY
 from mizzle.execution.checkpoints import CheckpointLike, Companion, Journal
 from mizzle.execution.compiler import Compiler
 from mizzle.execution.digest import digest
@@ -41,7 +40,7 @@ def infer(
     dtype: str | torch.dtype = "float64",
     client: "Client | None" = None,
     checkpoint: CheckpointLike = None,
-    memory: int = DEFAULT_MEMORY,
+    memory: int | None = None,
     compile: bool | None = None,
     log_likelihood: bool = False,
     progress: bool = True,

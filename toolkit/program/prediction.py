@@ -7,7 +7,7 @@ import xarray as xr
 from torch import Tensor
 
 from mizzle.errors import DataError, ModelError, SettingsError, listing
-from mizzle.execution.batching import DEFAULT_MEMORY, Rows
+from mizzle.execution.batching import Rows
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import Placement, as_tensor
 from mizzle.io.storage import provenance
@@ -27,7 +27,7 @@ def predict(
     seed: int | None = None,
     device: str | torch.device = "cpu",
     dtype: str | torch.dtype = "float64",
-    memory: int = DEFAULT_MEMORY,
+    memory: int | None = None,
 ) -> xr.DataTree:
     """Draw what `model` predicts. Observed sites are drawn afresh.
 

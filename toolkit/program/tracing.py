@@ -82,7 +82,7 @@ class Program:
     context: Context
     sites: dict[str, Site]
     executor: Executor
-    memory: int
+    memory: int | None
     # Sites that only some branches of the model reach.
     optional: frozenset[str] = frozenset()
     jacobians: bool = True
@@ -90,7 +90,7 @@ class Program:
     fill_gaps: bool = False
 
     @classmethod
-    def inspect(cls, model: Model, context: Context, key: Key, memory: int) -> "Program":
+    def inspect(cls, model: Model, context: Context, key: Key, memory: int | None) -> "Program":
         generator = key.child("inspect").generator(context.placement.device)
         sites = whole_run(model, context, generator)
         if not sites:

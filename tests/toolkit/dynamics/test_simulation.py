@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 import pytest
+import torch
 import xarray as xr
 
 import mizzle as mz
@@ -58,6 +59,14 @@ def test_labelled_parameters_make_a_grid_of_runs(device):
     exact = ambient + (300 - ambient) * np.exp(-(run["time"] + 1) / scale)
     assert run["tas"].dims == ("case", "site", "time") and not run["failed"].any()
     assert float(abs(run["tas"] - exact).max()) < 1e-4
+
+
+def test_no_tensor_is_made_on_the_default_device():
+    runs = [(Cooling(), [0, 1]), (Lorenz63(noise=1.0), [0, 0.1]), (TwoScaleLorenz96(), [0, 0.01])]
+    expected = [mz.simulate(*run, members=2, seed=0) for run in runs]
+    with torch.device("meta"):
+        found = [mz.simulate(*run, members=2, seed=0) for run in runs]
+    assert all(map(xr.Dataset.equals, found, expected))
 
 
 def test_a_run_continues_from_its_last_state_matched_by_label():

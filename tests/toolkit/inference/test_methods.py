@@ -181,10 +181,10 @@ def test_no_tensor_is_made_on_the_default_device(method):
     assert float(speed.mean()) == pytest.approx(3.4, abs=0.1)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize("method", METHODS)
-def test_cuda(method):
-    assert float(fit(SEEN, method, device="cuda")["posterior"]["speed"].mean()) == pytest.approx(
+def test_cuda(method, device):
+    assert float(fit(SEEN, method, device=device)["posterior"]["speed"].mean()) == pytest.approx(
         3.4, abs=0.1
     )
 
