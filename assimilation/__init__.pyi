@@ -3,6 +3,8 @@ from .inflation import Adaptive as Adaptive
 from .inflation import FiniteSize as FiniteSize
 from .inflation import Multiplicative as Multiplicative
 from .inflation import Relaxation as Relaxation
+from .interface import assimilate as assimilate
+from .interface import forecast as forecast
 from .likelihood import FilterLikelihood as FilterLikelihood
 from .likelihood import filter_model as filter_model
 from .noise import Noise as Noise
@@ -10,8 +12,6 @@ from .observed import Observed as Observed
 from .offline import analyse as analyse
 from .particles import ParticleFilter as ParticleFilter
 from .results import summary as summary
-from .running import assimilate as assimilate
-from .running import forecast as forecast
 from .serial import EAKF as EAKF
 from .smoother import IEnKS as IEnKS
 from .transform import ETKF as ETKF

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mizzle.assimilation.algebra import random_rotation
-from mizzle.assimilation.forecasting import Forecaster
+from mizzle.assimilation.forecasting import Forecaster, predict
 from mizzle.assimilation.inflation import Moments
 from mizzle.assimilation.method import EnsembleKalman, Method, Problem, Update
 from mizzle.assimilation.quality import MOST_LENIENCY, background_check, blown_up, replaced
@@ -25,7 +25,7 @@ class Cycle:
     count: int
     # At the start of the method's window: for a filter, the last analysis.
     members: Tensor
-    memory: Any
+    memory: Any = None
     inflation: Tensor | None = None
     # It grows while the background check rejects most observations, so that none is shut out.
     leniency: float = 1.0
@@ -57,10 +57,19 @@ class Record(NamedTuple):
     smoothed: Tensor | None
 
 
+class Analysed(NamedTuple):
+    following: Cycle
+    analysis: Tensor
+    launch: Tensor
+    inflation: Tensor | float
+    smoothed: Tensor | None
+
+
 @dataclass(frozen=True)
 class Cycler:
     forecaster: Forecaster
     method: Method
+    setup: Any
     # Of the background check, in deviations.
     threshold: float
     # The spread that inflation may give each estimated parameter: that of its prior.
@@ -70,12 +79,11 @@ class Cycler:
     def starting_from(
         cls, members: Tensor, forecaster: Forecaster, method: Method, threshold: float
     ) -> "Cycler":
-        parameters = Moments(members[:, forecaster.system.state_size :])
-        return cls(forecaster, method, threshold, parameters.variance.sqrt())
+        spread = Moments(members[:, forecaster.system.state_size :]).variance.sqrt()
+        return cls(forecaster, method, method.prepare(forecaster, members), threshold, spread)
 
     def first(self, members: Tensor) -> Cycle:
-        memory = self.method.begin(self.forecaster, members)
-        return Cycle(0, len(self.forecaster.schedule), members, memory)
+        return Cycle(0, len(self.forecaster.schedule), members)
 
     def step(self, state: Cycle, key: Key) -> tuple[Cycle, Record | None]:
         batch, system = self.forecaster.schedule.batch(state.index), self.forecaster.system
@@ -95,7 +103,8 @@ class Cycler:
         forecast, predicted = problem.forecast, problem.predicted
         if (chosen := self.method.equally_likely(state.memory)) is not None:
             forecast, predicted = forecast[chosen], predicted[chosen]
-            launch = analysis = analysis[self.method.equally_likely(following.memory)]
+        if (chosen := self.method.equally_likely(following.memory)) is not None:
+            launch = analysis = analysis[chosen]
         if leniency != state.leniency:
             following = replace(following, leniency=leniency)
         return following, Record(
@@ -118,9 +127,11 @@ class Cycler:
         def observe(members: Tensor) -> tuple[Tensor, list[Tensor]]:
             """Earlier observations see the forecast at their own time, plus the increment."""
             time = forecaster.schedule.edges[index + 1]
-            seen = forecaster.predict(members, time, batch.network)
+            seen = predict(forecaster.system, members, time, batch.network)
             if batch.stops and len(members) == len(forecast):
-                seen = seen + (predicted - forecaster.predict(forecast, time, batch.network))
+                seen = seen + (
+                    predicted - predict(forecaster.system, forecast, time, batch.network)
+                )
             return members, [seen]
 
         forecast, (*_, predicted) = run(state.members)
@@ -133,6 +144,7 @@ class Cycler:
             batch.network,
             run if lag else observe,
             key.generator(forecast.device),
+            self.setup,
         )
 
     def _screened(self, problem: Problem, leniency: float) -> tuple[Problem, Tensor | None, float]:
@@ -153,10 +165,7 @@ class Cycler:
         )
         return problem, rejected, min(2 * leniency, MOST_LENIENCY) if shut_out else 1.0
 
-    def analyse(
-        self, state: Cycle, problem: Problem
-    ) -> tuple[Cycle, Tensor, Tensor, Tensor | float, Tensor | None]:
-        """The next state, and the last five entries of a `Record` but for the counts."""
+    def analyse(self, state: Cycle, problem: Problem) -> Analysed:
         method, system, index = self.method, self.forecaster.system, state.index
         informed = bool(problem.network.size) and bool(problem.precision.any())
         analysis, start, memory = (
@@ -168,7 +177,7 @@ class Cycler:
         factors: Tensor | float = 1.0
         if informed and isinstance(method, EnsembleKalman):
             factors, inflation = method.inflation.factors(
-                problem.forecast, analysis, inflation, local=memory is not None
+                problem, analysis, inflation, local=self.setup is not None
             )
             count, generator = len(analysis), problem.generator
             mixing = random_rotation(count, generator, analysis) if method.rotate else None
@@ -185,7 +194,7 @@ class Cycler:
             ((carried, _),) = self.forecaster.through(carried, range(leaving, leaving + 1))
             smoothed = system.bounded(start) if leaving else None
         following = Cycle(index + 1, state.count, carried, memory, inflation, state.leniency)
-        return following, analysis, launch, factors, smoothed
+        return Analysed(following, analysis, launch, factors, smoothed)
 
     def _inflated(self, members: Tensor, factors: Tensor | float, mixing: Tensor | None) -> Tensor:
         if mixing is None and not isinstance(factors, Tensor) and factors == 1:

@@ -2,21 +2,26 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mizzle.assimilation.geometry import Floats, Indices, Space
+from mizzle.assimilation.geometry import Floats, Indices, Neighbours, Space
 from mizzle.assimilation.system import System
 from mizzle.errors import SettingsError
+from mizzle.execution.workers import Workers
 
 MAX_PAIRS = 2**28
 # Numbers in the table of a block of analyses. On a CPU they stay in the cache.
 _BLOCK = {"cpu": 2**17}
 _BLOCK_ELSEWHERE = 2**26
+# Pairs of an analysis and an observation in a region.
+_REGION_PAIRS = {"cpu": 2**18}
+_REGION_PAIRS_ELSEWHERE = 2**22
 # On grids of more points than this, analyses are a quarter of a half-width apart.
 _MOST_POINTS_ANALYSED_SINGLY = 4096
 _ANALYSES_A_HALF_WIDTH = 4
@@ -32,6 +37,15 @@ class Block:
     columns: Tensor
     # The share of each column's increment that comes from this analysis; None for all of it.
     shares: Tensor | None
+
+
+@dataclass(frozen=True)
+class Region:
+    """A task's worth of blocks, which count from its own `observations` and `columns`."""
+
+    observations: Tensor
+    columns: Tensor
+    blocks: list[Block]
 
 
 @dataclass(frozen=True)
@@ -51,8 +65,8 @@ class Domains:
     increment of all the analyses, weighted by their observations.
     """
 
-    def __init__(self, system: System, space: Space, stride: int | None) -> None:
-        self.space, self.size = space, system.size
+    def __init__(self, system: System, space: Space, stride: int | None, workers: Workers) -> None:
+        self.space, self.size, self.workers = space, system.size, workers
         groups = defaultdict(list)
         for name in system.carried:
             dims, span = system.declared[name].dims, system.columns[name]
@@ -97,54 +111,58 @@ class Domains:
             places[lattice.columns] = lattice.places[:, None]
         return places
 
-    def blocks(self, places: Floats, like: Tensor) -> list[Block]:
+    def regions(self, places: Floats, like: Tensor) -> list[Region]:
         """The analyses that have an observation near them. `like` is the ensemble."""
-        room = _BLOCK.get(like.device.type, _BLOCK_ELSEWHERE) // len(like)
-        blocks, pairs = [], 0
+        batch = _REGION_PAIRS.get(like.device.type, _REGION_PAIRS_ELSEWHERE)
+        regions, pairs, evidence = [], 0, 0.0
         for lattice in self.lattices:
-            for centres, targets, tapers in self.space.neighbours(lattice.places, places):
-                counts = np.count_nonzero(tapers, axis=1)
-                if (pairs := pairs + counts.sum()) > MAX_PAIRS:
+            for near in self.space.neighbours(lattice.places, places, batch):
+                if (pairs := pairs + np.count_nonzero(near.tapers)) > MAX_PAIRS:
                     raise SettingsError(
                         f"The local analyses would use over {MAX_PAIRS:,} observations between "
                         "them. Thin the observations, shorten half_width or raise stride."
                     )
-                # Analyses of like size share a block, so that little of it is padding.
-                order = np.argsort(-counts, kind="stable")
-                while len(order):
-                    width = counts[order[0]]
-                    size = max(1, room // (width + lattice.columns.shape[1]))
-                    rows, order = order[:size], order[size:]
-                    shares = None if lattice.shares is None else lattice.shares[centres[rows]]
-                    blocks.append(
-                        Block(
-                            as_index(targets[rows, :width], like),
-                            as_like(np.sqrt(tapers[rows, :width, None]), like),
-                            as_index(lattice.columns[centres[rows]], like),
-                            None if shares is None else as_like(shares[..., None], like),
-                        )
-                    )
-        return self._with_unplaced(blocks, like) if len(self.unplaced) and blocks else blocks
+                regions.append(self._region(lattice, near, like))
+                evidence += near.tapers.sum()
+        for region in regions if len(self.unplaced) else ():
+            for block in region.blocks:
+                assert block.shares is not None
+                block.shares[:, -len(self.unplaced) :] /= evidence
+        return regions
 
-    def _with_unplaced(self, blocks: list[Block], like: Tensor) -> list[Block]:
-        weights = [block.weights.square().sum(1, keepdim=True) for block in blocks]
-        total, extra = torch.cat(weights).sum(), as_index(self.unplaced, like)
-        return [
-            replace(
-                block,
-                columns=torch.cat([block.columns, extra.expand(len(weight), -1)], 1),
-                shares=torch.cat(
-                    [
-                        like.new_ones(*block.columns.shape, 1)
-                        if block.shares is None
-                        else block.shares,
-                        (weight / total).expand(-1, len(extra), 1),
-                    ],
-                    1,
-                ),
+    def _region(self, lattice: _Lattice, near: Neighbours, like: Tensor) -> Region:
+        columns, (count, extra) = lattice.columns[near.centres], (len(near.centres), self.unplaced)
+        shares = None if lattice.shares is None else lattice.shares[near.centres]
+        if len(extra):
+            own = np.ones(columns.shape) if shares is None else shares
+            shares = np.hstack([own, near.tapers.sum(1, keepdims=True).repeat(len(extra), 1)])
+            columns = np.hstack([columns, np.tile(extra, (count, 1))])
+        # Padding takes a row's first observation, so that the region needs no other.
+        used, targets = _compacted(np.where(near.tapers > 0, near.targets, near.targets[:, :1]))
+        moved, columns = _compacted(columns)
+        room = _BLOCK.get(like.device.type, _BLOCK_ELSEWHERE) // len(like)
+        counts = np.count_nonzero(near.tapers, axis=1)
+        # Analyses of like size share a block, so that little of it is padding.
+        order, blocks = np.argsort(-counts, kind="stable"), []
+        while len(order):
+            width = counts[order[0]]
+            size = max(1, room // (width + columns.shape[1]))
+            rows, order = order[:size], order[size:]
+            blocks.append(
+                Block(
+                    as_index(targets[rows, :width], like),
+                    as_like(np.sqrt(near.tapers[rows, :width, None]), like),
+                    as_index(columns[rows], like),
+                    None if shares is None else as_like(shares[rows, :, None], like),
+                )
             )
-            for block, weight in zip(blocks, weights, strict=True)
-        ]
+        return Region(as_index(used, like), as_index(moved, like), blocks)
+
+
+def _compacted(indices: Indices) -> tuple[Indices, Indices]:
+    """As np.unique with its inverse, but by hashing, which needs no sort of them all."""
+    places, values = pd.factorize(indices.ravel(), sort=True)
+    return np.asarray(values), places.reshape(indices.shape)
 
 
 def as_index(values: NDArray[np.integer], like: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from mizzle.assimilation.observed import Errors, Observations, Observed, describ
 from mizzle.assimilation.schedule import Schedule
 from mizzle.assimilation.sources import sources_of
 from mizzle.assimilation.system import System
-from mizzle.assimilation.timing import Clock, as_times, distinct, time_of
+from mizzle.assimilation.timing import Clock, as_times, distinct, required_time, time_of
 from mizzle.assimilation.twin import Twin, run_truth
 from mizzle.dist.base import Distribution
 from mizzle.dynamics.base import Dynamics
@@ -26,6 +26,7 @@ from mizzle.dynamics.inputs import Labelled, checked_parameters
 from mizzle.errors import DataError, ModelError, SettingsError, listing
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import as_tensor
+from mizzle.execution.workers import Workers
 
 Estimated: TypeAlias = str | Sequence[str] | Mapping[str, Distribution | None]
 
@@ -53,7 +54,9 @@ class Experiment:
                 f"The model must be an instance of mz.Dynamics, not {self.dynamics!r}."
             )
 
-    def forecaster(self, key: Key, leads: int = 0) -> tuple[Forecaster, Clock, xr.Variable]:
+    def forecaster(
+        self, key: Key, workers: Workers, leads: int = 0
+    ) -> tuple[Forecaster, Clock, xr.Variable]:
         """Also the clock, and the times of the analyses."""
         dynamics, given = self.dynamics, self.observations
         system = _system(dynamics, self.params or {}, self.estimate)
@@ -71,12 +74,14 @@ class Experiment:
         schedule = Schedule(sources, start, times, dynamics.dt, remembered, fresh=self._is_fresh())
         noise = self.model_error
         model_error = None if noise is None else Colouring(system, noise, "model_error")
-        return Forecaster(system, schedule, model_error, key.child("noise")), clock, labels
+        workers = Workers() if self.method.needs_gradient else workers
+        workers.share(system, *(source.instrument for source in sources))
+        return Forecaster(system, schedule, model_error, key.child("noise"), workers), clock, labels
 
     def begin(self, forecaster: Forecaster, key: Key) -> tuple[Tensor, dict[str, Tensor]]:
         """The first members. In a twin experiment, also the truth, which is now observed."""
         system, twin, method = forecaster.system, self.observations, self.method
-        beginning = Beginning(self.initial, self.spread, self.spin_up, forecaster.schedule.start)
+        beginning = Beginning(self.initial, self.spread, self.spin_up, forecaster)
         exactly = "members" in method.model_fields_set
         members = beginning.members(system, method.members, key.child("members"), exactly=exactly)
         can_spread = self.dynamics.noisy or self.model_error is not None or method.makes_spread
@@ -103,7 +108,7 @@ class Experiment:
         return not (isinstance(self.initial, xr.Dataset) and self.initial.attrs.get("analysed"))
 
     def _timing(self, observed: list[Observed]) -> tuple[Clock, float, Floats, xr.Variable]:
-        stamps = [_time_of(own) for own in observed]
+        stamps = [required_time(own.data, own.name) for own in observed]
         wanted = stamps if self.times is None else [as_times(self.times)]
         own = time_of(self.initial) if isinstance(self.initial, xr.Dataset) else None
         given = own if own is not None and own.ndim == 0 else None
@@ -134,15 +139,6 @@ class Experiment:
             times,
             clock.labels(times),
         )
-
-
-def _time_of(observed: Observed) -> xr.DataArray:
-    if (time := time_of(observed.data)) is None:
-        raise DataError(
-            f"The observations of {observed.name!r} have no time among their coordinates "
-            f"({listing(observed.data.coords) or 'none'}). Add one, as in .assign_coords(time=...)."
-        )
-    return time
 
 
 def _system(dynamics: Dynamics, params: Mapping[str, float], estimate: Estimated) -> System:

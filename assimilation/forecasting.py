@@ -1,20 +1,28 @@
 """Running an ensemble from one analysis to the next, past the observations on the way."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mizzle.assimilation.noise import Colouring
-from mizzle.assimilation.schedule import Batch, Network, Schedule
+from mizzle.assimilation.schedule import Batch, Network, Schedule, Stop
 from mizzle.assimilation.system import System
 from mizzle.execution.random import Key
+from mizzle.execution.tensors import Placement
+from mizzle.execution.workers import Workers
 
 # Numbers in the members that run together. On a CPU they stay near the cache.
 _BLOCK = {"cpu": 2**18}
 _BLOCK_ELSEWHERE = 2**27
+# A task is worth sending if its numbers times its steps come to this. A model that is written for
+# one state may cost anything.
+_WORTH_A_TASK, _STEPS_WORTH_SENDING, _TASKS = 2**19, 4, 16
 
 
 @dataclass(frozen=True)
@@ -26,70 +34,91 @@ class Forecaster:
     # Added to each member at the start of each forecast.
     model_error: Colouring | None
     key: Key
+    workers: Workers
 
     def cycle(self, members: Tensor, cycle: int, batch: Batch) -> tuple[Tensor, Tensor]:
         """The members at the cycle's analysis time, and their predictions of its observations."""
-        start, end = self.schedule.edges[cycle : cycle + 2]
-        noisy = self.model_error is not None or self.system.dynamics.noisy
-        generator = self.key.child(cycle).generator(members.device) if noisy else None
-        if self.model_error is not None and generator is not None and end > start:
-            kicks = self.model_error.draw(len(members), generator)
-            members = self.system.bounded(members + (kicks - kicks.mean(0)))
+        (start, end), key = self.schedule.edges[cycle : cycle + 2], self.key.child(cycle)
+        members = self._disturbed(members, key) if end > start else members
         if not batch.stops:
-            forecast = advance(self.system, members, start, end, generator)
-            return forecast, self.predict(forecast, end, batch.network)
-
-        shares = sorted({0.0, 1.0, *(stop.share for stop in batch.stops)})
-        times = [end if share == 1 else start + share * (end - start) for share in shares]
-        stops, forecasts, predictions = {stop.share: stop for stop in batch.stops}, [], []
-        for block in _blocks(members):
-            predicted = block.new_zeros(len(block), batch.network.size)
-            states = _states(self.system, block, times, generator)
-            for share, time, state in zip(shares, times, states, strict=True):
-                if stop := stops.get(share):
-                    part = stop.weights * self.predict(state, time, stop.network)
-                    predicted = predicted.index_add(1, stop.rows, part)
-            forecasts.append(state)
-            predictions.append(predicted)
-        return torch.cat(forecasts), torch.cat(predictions)
+            forecast = self.advance(members, start, end, key)
+            return forecast, predict(self.system, forecast, end, batch.network)
+        forecast, predicted = self._run(members, start, end, key, batch.stops, batch.network.size)
+        assert predicted is not None
+        return forecast, predicted
 
     def through(self, members: Tensor, cycles: range) -> Iterator[tuple[Tensor, Tensor]]:
         for cycle in cycles:
             members, predicted = self.cycle(members, cycle, self.schedule.batch(cycle))
             yield members, predicted
 
-    def predict(self, members: Tensor, time: float, network: Network) -> Tensor:
-        """What `network` would observe of `members`, if it all observed at `time`."""
-        if not network.size:
-            return members[:, :0]
-        return network.predict(self.system.fields(members, time, network.names))
-
     def free_run(self, members: Tensor, times: Sequence[float], label: str) -> Iterator[Tensor]:
-        """The members at each of `times`, the first of which is their own."""
-        generator = self.key.child(label).generator(members.device)
-        yield members
-        for start, end in itertools.pairwise(times):
-            yield (members := advance(self.system, members, start, end, generator))
+        """The members at each of `times` after the first, which is their own."""
+        for index, (start, end) in enumerate(itertools.pairwise(times)):
+            key = self.key.child(label, index)
+            yield (members := self.advance(self._disturbed(members, key), start, end, key))
+
+    def advance(self, members: Tensor, start: float, end: float, key: Key) -> Tensor:
+        return members if start == end else self._run(members, start, end, key, (), 0)[0]
+
+    def _disturbed(self, members: Tensor, key: Key) -> Tensor:
+        if self.model_error is None:
+            return members
+        kicks = self.model_error.draw(len(members), key.generator(members.device))
+        return self.system.bounded(members + (kicks - kicks.mean(0)))
+
+    def _run(
+        self, members: Tensor, start: float, end: float, key: Key, stops: Sequence[Stop], count: int
+    ) -> tuple[Tensor, Tensor | None]:
+        (rows, columns), dynamics = members.shape, self.system.dynamics
+        size, workers = _BLOCK.get(members.device.type, _BLOCK_ELSEWHERE) // columns, Workers()
+        if self.workers.client is not None:
+            steps = (end - start) / dynamics.dt if dynamics.dt else _STEPS_WORTH_SENDING
+            tasks = rows * columns * steps / _WORTH_A_TASK if dynamics.takes_batches else _TASKS
+            if tasks >= 2 and (steps >= _STEPS_WORTH_SENDING or not dynamics.takes_batches):
+                size, workers = min(size, math.ceil(rows / min(tasks, _TASKS))), self.workers
+        if size >= rows:
+            return _run_block(self.system, start, end, stops, count, (members, key.child(0)))
+        run = partial(_placed_block, self.system, start, end, stops, count)
+        blocks = ((block, key.child(i)) for i, block in enumerate(members.split(max(size, 1))))
+        forecasts, predictions = zip(*workers.map(run, blocks), strict=True)
+        return torch.cat(forecasts), torch.cat(predictions) if stops else None
 
 
-def advance(
-    system: System, members: Tensor, start: float, end: float, generator: torch.Generator | None
-) -> Tensor:
-    if start == end:
-        return members
-    moved = [[*_states(system, block, (start, end), generator)][1] for block in _blocks(members)]
-    return moved[0] if len(moved) == 1 else torch.cat(moved)
+def predict(system: System, members: Tensor, time: float, network: Network) -> Tensor:
+    """What `network` would observe of `members`, if it all observed at `time`."""
+    if not network.size:
+        return members[:, :0]
+    return network.predict(system.fields(members, time, network.names))
 
 
-def _states(
-    system: System, members: Tensor, times: Sequence[float], generator: torch.Generator | None
-) -> Iterator[Tensor]:
-    state, params = system.state_of(members), system.params_of(members)
-    yield members
-    for later in itertools.islice(system.dynamics.states(state, params, times, generator), 1, None):
-        yield system.with_state(members, later)
+def _run_block(
+    system: System,
+    start: float,
+    end: float,
+    stops: Sequence[Stop],
+    count: int,
+    block: tuple[Tensor, Key],
+) -> tuple[Tensor, Tensor | None]:
+    """The members at `end`; with `stops`, also what they predict of `count` observations."""
+    (members, key), dynamics = block, system.dynamics
+    at = {end if stop.share == 1 else start + stop.share * (end - start): stop for stop in stops}
+    times, noise = (
+        sorted({start, end, *at}),
+        key.generator(members.device) if dynamics.noisy else None,
+    )
+    states = dynamics.states(system.state_of(members), system.params_of(members), times, noise)
+    moved, predicted = members, members.new_zeros(len(members), count) if stops else None
+    for time, state in zip(times, states, strict=True):
+        moved = members if time == start else system.with_state(members, state)
+        if predicted is not None and (stop := at.get(time)):
+            part = stop.weights * predict(system, moved, time, stop.network)
+            predicted = predicted.index_add(1, stop.rows, part)
+    return moved, predicted
 
 
-def _blocks(members: Tensor) -> Sequence[Tensor]:
-    size = max(1, _BLOCK.get(members.device.type, _BLOCK_ELSEWHERE) // members.shape[1])
-    return [members] if size >= members.shape[0] else members.split(size)
+def _placed_block(*arguments: Any) -> tuple[Tensor, Tensor | None]:
+    """`_run_block`, for a worker, which knows nothing of the run's dtype and device."""
+    members, _ = arguments[-1]
+    with Placement(members.dtype, members.device).active():
+        return _run_block(*arguments)

@@ -20,8 +20,7 @@ Length: TypeAlias = float | str
 
 EARTH_RADIUS = 6.371e6
 _LAYER_NAMES = ("layer", "pressure", "sigma", "bottom_top")
-_PAIRS_A_SEARCH = 2**20
-_CENTRES_A_COUNT = 2**16
+_MOST_CENTRES = 2**16
 
 
 def gaspari_cohn(distance: ArrayLike) -> Floats:
@@ -157,8 +156,8 @@ class Space:
             return [0.0] * 3
         return [self.periods.get(role, 0.0) for role in self.horizontal]
 
-    def neighbours(self, centres: Floats, targets: Floats) -> Iterator[Neighbours]:
-        """The targets within two half-widths of each centre, for a run of centres at a time."""
+    def neighbours(self, centres: Floats, targets: Floats, batch: int) -> Iterator[Neighbours]:
+        """The targets within two half-widths of each centre, about `batch` pairs at a time."""
         from scipy.spatial import KDTree
 
         def tree(places: Floats) -> "KDTree[Any, Any]":
@@ -170,7 +169,7 @@ class Space:
         placed, unplaced = np.flatnonzero(~anywhere), np.flatnonzero(anywhere)
         searched = tree(targets[placed])
         lost = np.isnan(centres[:, :-1]).any(1)
-        start, size = 0, max(1, _PAIRS_A_SEARCH // max(len(targets), 1), 256)
+        start, size = 0, min(max(batch // max(len(targets), 1), 64), _MOST_CENTRES)
         while start < len(centres):
             chunk = np.arange(start, min(start + size, len(centres)))
             found, everywhere = chunk[~lost[chunk]], chunk[lost[chunk]]
@@ -181,8 +180,8 @@ class Space:
                 _all_pairs(everywhere, placed),
             )
             rows, columns, tapers = (np.concatenate(part) for part in zip(*pairs, strict=True))
-            size = min(_PAIRS_A_SEARCH * len(chunk) // (len(rows) + 1) + 1, 4 * size)
-            size, start = min(size, _CENTRES_A_COUNT), start + len(chunk)
+            size = min(batch * len(chunk) // (len(rows) + 1) + 1, 4 * size)
+            size, start = min(size, _MOST_CENTRES), start + len(chunk)
             if self.depth < math.inf:
                 tapers *= gaspari_cohn(np.nan_to_num(centres[rows, -1] - targets[columns, -1]))
             kept = tapers > 0

@@ -1,14 +1,20 @@
 """Making up for the spread that sampling error and model error cost an ensemble."""
 
 import math
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
 from pydantic import Field
 from torch import Tensor
 
 from mizzle.errors import SettingsError, choices
 from mizzle.settings import Settings
+
+if TYPE_CHECKING:
+    from mizzle.assimilation.method import Problem
+
+# These were tuned on Lorenz-96, with 7 to 24 members, sparse observations and a wrong forcing.
+_SAMPLING, _INERTIA, _FADE = 4.5, 150.0, 0.002
+_LARGEST_SHARE, _LARGEST_SURPRISE, _MOST_REMOVED = 2.0, 9.0, 0.9999
 
 
 class Moments:
@@ -28,7 +34,7 @@ class Inflation(Settings):
     anticipates: ClassVar[bool] = False
 
     def factors(
-        self, forecast: Tensor, analysis: Tensor, memory: Tensor | None, *, local: bool
+        self, problem: "Problem", analysis: Tensor, memory: Tensor | None, *, local: bool
     ) -> tuple[Tensor | float, Tensor | None]:
         """The factor, for all variables or for each; and what to remember for the next cycle."""
         raise NotImplementedError
@@ -50,7 +56,7 @@ class Multiplicative(Inflation):
     factor: float = Field(gt=0, lt=math.inf)
 
     def factors(
-        self, forecast: Tensor, analysis: Tensor, memory: Tensor | None, *, local: bool
+        self, problem: "Problem", analysis: Tensor, memory: Tensor | None, *, local: bool
     ) -> tuple[float, None]:
         return self.factor, None
 
@@ -63,9 +69,9 @@ class Relaxation(Inflation):
     share: float = Field(default=0.5, ge=0, le=1.5)
 
     def factors(
-        self, forecast: Tensor, analysis: Tensor, memory: Tensor | None, *, local: bool
+        self, problem: "Problem", analysis: Tensor, memory: Tensor | None, *, local: bool
     ) -> tuple[Tensor, None]:
-        before, after = Moments(forecast).variance, Moments(analysis).variance
+        before, after = Moments(problem.forecast).variance, Moments(analysis).variance
         ratio = (before / after).nan_to_num(1.0, 1.0).sqrt()
         return 1 + self.share * (ratio - 1), None
 
@@ -81,46 +87,44 @@ class FiniteSize(Inflation):
     certainty: float = Field(default=2.0, gt=0, lt=math.inf)
 
     def factors(
-        self, forecast: Tensor, analysis: Tensor, memory: Tensor | None, *, local: bool
+        self, problem: "Problem", analysis: Tensor, memory: Tensor | None, *, local: bool
     ) -> tuple[float, None]:
         return 1.0, None
 
 
 class Adaptive(Inflation):
-    """Inflation that the increments call for, at each point if the analysis is local.
+    """Inflation that the observations call for, at each point if the analysis is local.
 
-    If the spread is right, the squared increment of the mean equals, on average, the variance that
-    the analysis removes. The variance is raised at once in proportion to the first, and lastingly,
-    at `rate`, by the difference between the two.
+    It has two parts. For sampling error, the variance grows with the squared increment over the
+    number of members. For model error, it gets back a share of what the analysis removed; that
+    share rises while innovations exceed what the spread explains, and falls while they do not.
+    Neither acts where observations have no effect.
     """
 
     name: ClassVar[str] = "adaptive"
     anticipates: ClassVar[bool] = True
 
-    rate: float = Field(default=0.05, gt=0, le=1)
-    prompt: float = 0.25
-    fade: float = 0.002
-    power: float = 0.5
+    # How far the share moves in a cycle with ample observations, for each unit of relative error
+    # in the forecast's variance.
+    rate: float = Field(default=0.2, gt=0, le=1)
 
     def factors(
-        self, forecast: Tensor, analysis: Tensor, memory: Tensor | None, *, local: bool
+        self, problem: "Problem", analysis: Tensor, memory: Tensor | None, *, local: bool
     ) -> tuple[Tensor, Tensor]:
-        before, after = Moments(forecast), Moments(analysis)
-        # As shares of the forecast's variance. Where it has none, nothing moves.
-        changes = torch.stack(
-            [(after.mean - before.mean).square(), before.variance - after.variance]
-        )
-        shares = (changes / before.variance).nan_to_num(0.0, 0.0, 0.0).clamp(0.0, _LARGEST_SURPRISE)
-        moved, removed = shares if local else shares.mean(1)
-        step = self.rate * (moved - removed) * removed**self.power
-        lasting = step if memory is None else torch.add(step, memory, alpha=1 - self.fade)
-        lasting = lasting.clamp(*_LASTING_RANGE)
-        wanted = lasting.exp() * (1 + self.prompt * moved)
-        # Where observations have little effect, spread must not build up from cycle to cycle.
-        limit = (1 + moved) / (1 - removed)
-        return torch.minimum(wanted, limit).clamp(min=1.0).sqrt(), lasting
+        # The slope and curvature of the innovations' log likelihood, in the log of the variance.
+        misfits = Moments(problem.misfits(problem.predicted))
+        expected = misfits.variance + 1
+        leverage = misfits.variance / expected
+        slope = leverage @ (misfits.mean.square() / expected - 1)
+        step = slope / (_INERTIA + leverage @ leverage / self.rate)
+        step = step.clamp(max=2 * self.rate)
+        share = (step if memory is None else (1 - _FADE) * memory + step).clamp(0.0, _LARGEST_SHARE)
 
-
-_LARGEST_SURPRISE = 9.0
-# Of the logarithm of the factor on the variance.
-_LASTING_RANGE = (-0.2, math.log(100.0))
+        before, after = Moments(problem.forecast), Moments(analysis)
+        moved = ((after.mean - before.mean).square() / before.variance).nan_to_num(0.0, 0.0)
+        removed = (1 - after.variance / before.variance).nan_to_num(0.0, 0.0, 0.0)
+        moved, removed = moved.clamp(max=_LARGEST_SURPRISE), removed.clamp(0.0, _MOST_REMOVED)
+        if not local:
+            moved, removed = moved.mean(), removed.mean()
+        sampling = min(1.0, _SAMPLING / len(analysis))
+        return (1 + sampling * moved + share * removed / (1 - removed)).sqrt(), share

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import xarray as xr
 from torch import Tensor
 
-from mizzle.assimilation.forecasting import advance
+from mizzle.assimilation.forecasting import Forecaster
 from mizzle.assimilation.noise import Colouring, Uncertainty, standard_normals
 from mizzle.assimilation.system import System
 from mizzle.dynamics.inputs import Batch, Labelled, row
@@ -35,19 +35,19 @@ def labelled_members(system: System, data: Labelled) -> Tensor:
 
 @dataclass(frozen=True)
 class Beginning:
-    """What is known of the state `spin_up` before the time `start`."""
+    """What is known of the state `spin_up` before the forecaster's start."""
 
     initial: Labelled | None
     spread: Uncertainty | None
     spin_up: float
-    start: float
+    forecaster: Forecaster
 
     def __post_init__(self) -> None:
         if not 0 <= self.spin_up < math.inf:
             raise SettingsError(f"spin_up is a length of time, so it cannot be {self.spin_up!r}.")
 
     def members(self, system: System, count: int, key: Key, *, exactly: bool) -> Tensor:
-        """An ensemble at `start`. One that is given keeps its size, unless `exactly`."""
+        """An ensemble at the start. One that is given keeps its size, unless `exactly`."""
         given = None if self.initial is None else labelled_members(system, self.initial)
         if given is not None and len(given) > 1 and not exactly:
             count = len(given)
@@ -81,7 +81,8 @@ class Beginning:
             noise = Colouring(system, self.spread, "spread").draw(count, generator)
             members = (noise.sub_(noise.mean(0)) if centred else noise).add_(members)
         members = system.bounded(members.contiguous())
-        members = advance(system, members, self.start - self.spin_up, self.start, generator)
+        start, forecaster = self.forecaster.schedule.start, replace(self.forecaster, system=system)
+        members = forecaster.advance(members, start - self.spin_up, start, key.child("spin-up"))
         if self.spin_up and 2 * int(members.sum(1).isfinite().sum()) < count:
             raise ModelError(
                 f"{type(dynamics).__name__} blew up in its spin-up. mz.simulate will say why."

@@ -1,7 +1,7 @@
 """What a set of observations would read at each of its sites, for a given state."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,8 @@ from mizzle.errors import DataError, ModelError, choices, listing
 from mizzle.execution.batching import DEFAULT_MEMORY, Executor, Rows
 from mizzle.execution.guard import Guard
 from mizzle.execution.tensors import PLACEMENT, as_floats, as_tensor
-from mizzle.operators.points import locate, stencil
+from mizzle.operators.frames import Frame
+from mizzle.operators.stencils import find_positions, stencil
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,22 @@ class Layout:
     columns: Mapping[Hashable, int]
 
     @property
+    def sizes(self) -> dict[Hashable, int]:
+        return {**self.rows, **self.columns}
+
+    @property
     def shape(self) -> tuple[int, int]:
         return math.prod(self.rows.values()), math.prod(self.columns.values())
 
-    def table(self, variable: xr.Variable, *, compact: bool = False) -> Floats:
-        """With `compact`, what is the same at all sites has one column."""
-        narrow = compact and not set(variable.dims) & set(self.columns)
-        spread = variable.set_dims({**self.rows, **({} if narrow else self.columns)})
-        if spread.shape != (*self.rows.values(), *(() if narrow else self.columns.values())):
-            raise ValueError(f"it has the sizes {dict(variable.sizes)}")
-        return as_floats(spread.to_numpy()).reshape(self.shape[0], 1 if narrow else self.shape[1])
+    def table(
+        self, variable: xr.Variable, rows: Any = slice(None), *, compact: bool = False
+    ) -> Floats:
+        """With `compact`, it has one row or column where all are the same."""
+        variable = variable.isel(dict.fromkeys(self.rows, rows), missing_dims="ignore")
+        across = {} if compact and self.columns.keys().isdisjoint(variable.dims) else self.columns
+        down = {dim: variable.sizes.get(dim, 1) for dim in self.rows}
+        values = as_floats(variable.set_dims({**down, **across}).to_numpy())
+        return values.reshape(math.prod(down.values()), math.prod(across.values()))
 
     def along_sites(self, variable: xr.Variable) -> NDArray[Any]:
         return variable.set_dims(dict(self.columns)).to_numpy().ravel()
@@ -82,7 +89,12 @@ class Instrument:
             dims, on_grid = _output_dims(observed, time, system, operator.shape)
             names, field, units = operator.names, operator, None  # type: ignore[assignment]
 
-        found = {**_known_positions(data, grid), **(locate(data, grid, dims) if on_grid else {})}
+        found = _known_positions(data, grid, dims if on_grid else grid.sizes)
+        if on_grid and (lacking := [dim for dim in dims if dim not in found]):
+            raise DataError(
+                f"The observations of {observed.name!r} do not say where they are along "
+                f"{listing(lacking)}. Their coordinates are: {listing(data.coords)}."
+            )
         moving = any(set(time.dims) & set(position.dims) for position in found.values())
         fixed = not on_grid or (time.ndim < 2 and not moving)
         rows = dict(time.sizes) if fixed else {}
@@ -95,7 +107,8 @@ class Instrument:
         }
         count = layout.shape[1]
         if on_grid and dims:
-            entries, weights, inside = stencil(grid, dims, {dim: positions[dim] for dim in dims})
+            is_wind = observed.operator is None and Frame.of(data.rename(names[0])).is_wind
+            entries, weights, inside = stencil(grid, dims, positions, vector=is_wind)
         else:
             entries = np.zeros((count, 1), np.intp) if on_grid else np.arange(count)[:, None]
             weights, inside = np.ones((count, 1)), np.ones(count, bool)
@@ -178,7 +191,7 @@ def _output_dims(
     if observed.dims is not None:
         options = {(observed.dims,) if isinstance(observed.dims, str) else tuple(observed.dims)}
     else:
-        known = _known_positions(data, grid).keys()
+        known = _known_positions(data, grid, grid.sizes).keys()
         spans = {field.dims for field in system.declared.values()}
         options = {dims[first:] for dims in spans for first in range(len(dims))}
         options = {dims for dims in options if set(dims) <= known}
@@ -199,11 +212,11 @@ def _output_dims(
     return fitting[0]
 
 
-def _known_positions(data: xr.DataArray, grid: Grid) -> dict[str, xr.Variable]:
-    found: dict[str, xr.Variable] = {}
-    for dim in grid.coords:
-        try:
-            found |= locate(data, grid, [dim])
-        except DataError:
-            continue
+def _known_positions(data: xr.DataArray, grid: Grid, dims: Iterable[str]) -> dict[str, xr.Variable]:
+    """Where `data` lie along those of `dims` that they have a coordinate for, or need none."""
+    found = find_positions(Frame.of(data), Frame.of(grid), list(dims))
+    for dim in set(dims) - found.keys():
+        axis = grid.coords[dim].variable.to_base_variable()
+        if data.sizes.get(dim) == axis.size or axis.size == 1:
+            found[dim] = axis if data.sizes.get(dim) == axis.size else axis[0]
     return found

@@ -11,13 +11,12 @@ import xarray as xr
 from torch import Tensor
 
 from mizzle.assimilation.choice import parse_method
-from mizzle.assimilation.cycling import Cycle, Cycler
+from mizzle.assimilation.cycling import Cycler
 from mizzle.assimilation.experiment import Experiment
-from mizzle.assimilation.forecasting import Forecaster
+from mizzle.assimilation.interface import as_dataset
 from mizzle.assimilation.method import Method
 from mizzle.assimilation.noise import Uncertainty
 from mizzle.assimilation.observed import Errors, Observations
-from mizzle.assimilation.running import as_dataset
 from mizzle.assimilation.system import System
 from mizzle.assimilation.twin import Twin
 from mizzle.dynamics.base import Dynamics
@@ -25,6 +24,7 @@ from mizzle.dynamics.inputs import Labelled
 from mizzle.errors import GradientError, SettingsError, listing
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import PLACEMENT, Placement, Value, as_tensor
+from mizzle.execution.workers import Workers
 from mizzle.program.primitives import factor
 from mizzle.program.run import Model, current_run
 
@@ -66,7 +66,7 @@ class FilterLikelihood:
         if not self.experiment.method.has_likelihood:
             name = type(self.experiment.method).__name__
             raise SettingsError(f"{name} has no likelihood. Choose a filter.")
-        self._prepared: dict[Placement, tuple[Forecaster, Tensor, Any]] = {}
+        self._prepared: dict[Placement, tuple[Cycler, Tensor]] = {}
         self._prepare()
 
     def __call__(self, params: Mapping[str, Value]) -> Tensor:
@@ -84,17 +84,17 @@ class FilterLikelihood:
             scores: Tensor = _OutsideVmap.apply(values, functools.partial(self._score_rows, names))
         return scores
 
-    def _prepare(self) -> tuple[Forecaster, Tensor, Any]:
+    def _prepare(self) -> tuple[Cycler, Tensor]:
         if (placement := PLACEMENT.get()) not in self._prepared:
             with torch.no_grad():
-                forecaster, _, _ = self.experiment.forecaster(self.key)
+                forecaster, _, _ = self.experiment.forecaster(self.key, Workers())
                 members, _ = self.experiment.begin(forecaster, self.key)
-                memory = self.experiment.method.begin(forecaster, members)
-            self._prepared[placement] = forecaster, members, memory
+                cycler = Cycler.starting_from(members, forecaster, self.experiment.method, math.inf)
+            self._prepared[placement] = cycler, members
         return self._prepared[placement]
 
     def _score_rows(self, names: Sequence[str], values: Tensor) -> Tensor:
-        _, members, _ = self._prepare()
+        _, members = self._prepare()
         rows, score = values.reshape(-1, len(names)), functools.partial(self._score, names)
         if len(rows) == 1:
             return score(rows[0]).reshape(values.shape[:-1])
@@ -103,16 +103,16 @@ class FilterLikelihood:
         return scores.reshape(values.shape[:-1])
 
     def _score(self, names: Sequence[str], values: Tensor) -> Tensor:
-        forecaster, members, memory = self._prepare()
-        dynamics, method = self.experiment.dynamics, self.experiment.method
+        cycler, members = self._prepare()
+        dynamics, method, forecaster = self.experiment.dynamics, cycler.method, cycler.forecaster
         params = {**forecaster.system.params, **dict(zip(names, values, strict=True))}
         forecaster = replace(forecaster, system=System(dynamics, params, {}))
-        cycler = Cycler.starting_from(members, forecaster, method, math.inf)
+        cycler = replace(cycler, forecaster=forecaster)
         total = values.new_zeros(())
         for name in names:
             low, high = dynamics.parameters[name].bounds
             total = torch.where((low <= params[name]) & (params[name] <= high), total, -math.inf)
-        state = Cycle(0, len(forecaster.schedule), members + values.new_zeros(()), memory)
+        state = cycler.first(members + values.new_zeros(()))
         while not state.done:
             batch = forecaster.schedule.batch(state.index)
             problem = cycler.pose(state, batch, self.key.child("cycles", state.index))
@@ -128,7 +128,7 @@ class FilterLikelihood:
             )
             gained = method.log_likelihood(problem, state.memory) if batch.network.size else 0.0
             total = torch.where(sound, total + gained, -math.inf)
-            state, *_ = cycler.analyse(state, problem)
+            state = cycler.analyse(state, problem).following
         return total
 
 

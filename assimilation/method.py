@@ -37,6 +37,8 @@ class Problem:
     # cycle in the window.
     rerun: Callable[[Tensor], tuple[Tensor, list[Tensor]]]
     generator: torch.Generator
+    # From `Method.prepare`.
+    setup: Any
 
     def table(self, innovations: Tensor | None = None) -> Tensor:
         """The observed anomalies and the mean's innovation, as `kalman_update` takes them."""
@@ -64,7 +66,7 @@ class Update(NamedTuple):
 class Method(Settings):
     """The settings of one method of assimilation.
 
-    Its `memory` is whatever it works out beforehand, or carries from one cycle to the next.
+    Its `memory` is the tensors that it carries from one cycle to the next, or None at first.
     """
 
     name: ClassVar[str]
@@ -72,6 +74,7 @@ class Method(Settings):
     # Whether members that start alike come apart through the method's own noise.
     makes_spread: ClassVar[bool] = False
     has_likelihood: ClassVar[bool] = False
+    needs_gradient: ClassVar[bool] = False
     # Whether it has work to do in a cycle with no observations.
     revisits: ClassVar[bool] = False
 
@@ -94,8 +97,8 @@ class Method(Settings):
         """How many cycles before the analysis its window starts."""
         return 0
 
-    def begin(self, forecaster: Forecaster, members: Tensor) -> Any:
-        """The first memory."""
+    def prepare(self, forecaster: Forecaster, members: Tensor) -> Any:
+        """What it works out once, for all its problems."""
         return None
 
     def analyse(self, problem: Problem, memory: Any) -> Update:

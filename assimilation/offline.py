@@ -10,12 +10,12 @@ import xarray as xr
 
 from mizzle.assimilation.choice import parse_method
 from mizzle.assimilation.instruments import Instrument
+from mizzle.assimilation.interface import assimilate
 from mizzle.assimilation.member_files import at_one_time, destinations, read_members, write_members
 from mizzle.assimilation.method import EnsembleKalman, Method
 from mizzle.assimilation.observed import Errors, Observations, Observed, described
-from mizzle.assimilation.running import assimilate
 from mizzle.assimilation.system import System
-from mizzle.assimilation.timing import Clock, time_of
+from mizzle.assimilation.timing import Clock, required_time, time_of
 from mizzle.dynamics.base import Dynamics, State, Variable
 from mizzle.dynamics.grid import Grid
 from mizzle.errors import DataError, SettingsError, listing
@@ -145,8 +145,7 @@ def _timed(
 
 def _away_from_gaps(observed: Observed, dynamics: Dynamics, valid: xr.Dataset) -> Observed:
     """`observed`, missing wherever it would draw on a point that the members do not have."""
-    time = time_of(observed.data)
-    assert time is not None
+    time = required_time(observed.data, observed.name)
     instrument, layout = Instrument.of(observed, time, System(dynamics, {}, {}))
     gaps = {name: as_tensor(np.where(valid[name], 1.0, np.nan))[None] for name in instrument.names}
     readings = instrument.at(np.arange(layout.shape[1]))(gaps).cpu().numpy()

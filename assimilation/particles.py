@@ -8,7 +8,6 @@ from pydantic import Field
 from torch import Tensor
 
 from mizzle.assimilation.algebra import largest
-from mizzle.assimilation.forecasting import Forecaster
 from mizzle.assimilation.method import MAX_MEMBERS, Method, Problem, Update
 from mizzle.assimilation.noise import standard_normals
 
@@ -31,17 +30,14 @@ class ParticleFilter(Method):
     jitter: float = Field(default=1.0, ge=0, lt=math.inf)
     resample_below: float = Field(default=0.3, ge=0, le=1)
 
-    def begin(self, forecaster: Forecaster, members: Tensor) -> Tensor:
-        """The log of each member's weight."""
-        return members.new_full((len(members),), -math.log(len(members)))
+    def equally_likely(self, memory: Tensor | None) -> Tensor | None:
+        """The memory is the log of each member's weight."""
+        return None if memory is None else _systematic(memory.exp(), 0.5)
 
-    def equally_likely(self, memory: Tensor) -> Tensor:
-        return _systematic(memory.exp(), 0.5)
-
-    def log_likelihood(self, problem: Problem, memory: Tensor) -> Tensor:
+    def log_likelihood(self, problem: Problem, memory: Tensor | None) -> Tensor:
         return _reweighted(problem, memory).logsumexp(0) + problem.log_normaliser()
 
-    def analyse(self, problem: Problem, memory: Tensor) -> Update:
+    def analyse(self, problem: Problem, memory: Tensor | None) -> Update:
         particles, (count, size) = problem.forecast, problem.forecast.shape
         log_weights = _reweighted(problem, memory).log_softmax(0)
         weights = log_weights.exp()
@@ -53,7 +49,8 @@ class ParticleFilter(Method):
         offset = torch.rand((), generator=problem.generator, device=particles.device)
         parents = _systematic(weights, offset)
         # After a collapse the weights before it give the scale, so that the filter can recover.
-        shaping = torch.where(crowding * _FEWEST_FOR_COVARIANCE > 1, memory.exp(), weights)
+        earlier = 1 / count if memory is None else memory.exp()
+        shaping = torch.where(crowding * _FEWEST_FOR_COVARIANCE > 1, earlier, weights)
         root = (particles - shaping @ particles) * shaping.sqrt()[:, None]
         root = torch.linalg.qr(root / (1 - shaping.square().sum()).clamp(min=0.5).sqrt())[1]
         noise = standard_normals((count, len(root)), problem.generator) @ root
@@ -67,8 +64,9 @@ class ParticleFilter(Method):
         )
 
 
-def _reweighted(problem: Problem, log_weights: Tensor) -> Tensor:
-    return log_weights - 0.5 * problem.misfits(problem.predicted).square().sum(1)
+def _reweighted(problem: Problem, log_weights: Tensor | None) -> Tensor:
+    earlier = -math.log(len(problem.forecast)) if log_weights is None else log_weights
+    return earlier - 0.5 * problem.misfits(problem.predicted).square().sum(1)
 
 
 def _systematic(weights: Tensor, offset: Tensor | float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Turning cycles into a result. Small ones wait in a buffer, and are dealt with together."""
+"""Turning cycles into a result. Small ones are dealt with many at a time."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -12,13 +12,12 @@ from torch import Tensor
 from mizzle.assimilation import verification
 from mizzle.assimilation.cycling import Record
 from mizzle.assimilation.forecasting import Forecaster
-from mizzle.assimilation.storing import InMemory, OnDisk, Plan
+from mizzle.assimilation.storing import Plan, Store
 from mizzle.assimilation.system import System
 from mizzle.assimilation.verification import in_chunks, moments, stacked
 from mizzle.execution.random import Key
 from mizzle.scores import crps_ensemble, rank_of_truth
 
-_BUFFERED_NUMBERS = 2**18
 STAGES = ("forecast", "analysis")
 
 
@@ -41,7 +40,7 @@ class Recorder:
     def __init__(
         self,
         forecaster: Forecaster,
-        store: InMemory | OnDisk,
+        store: Store,
         truth: Mapping[str, Tensor],
         members: int,
         keep_members: bool,
@@ -65,20 +64,16 @@ class Recorder:
         self.field_ranks = np.zeros((len(self.system.declared), members + 1), np.int64)
         self.source_ranks = np.zeros((sources, members + 1), np.int64)
         self.inflation, self.replaced = np.full(cycles, np.nan), np.zeros(cycles, np.int64)
-        self.written = self._smoothed = self._numbers = 0
-        self._waiting: list[Record] = []
+        self.written = self.smoothed = 0
 
-    def add(self, record: Record) -> None:
-        self._waiting.append(record)
-        self._numbers += record.forecast.numel() + record.predicted.numel()
-        if self._numbers > _BUFFERED_NUMBERS:
-            self.flush()
+    def saved(self) -> dict[str, Any]:
+        """For a checkpoint. The tables are not copied, as only their later rows will change."""
+        tables = ("by_field", "by_source", "inflation", "replaced", "written", "smoothed")
+        ranks = {"field_ranks": self.field_ranks.copy(), "source_ranks": self.source_ranks.copy()}
+        return {name: getattr(self, name) for name in tables} | ranks
 
-    def flush(self) -> None:
-        records, first = self._waiting, self.written
-        if not records:
-            return
-        self._waiting, self._numbers, self.written = [], 0, first + len(records)
+    def add(self, records: Sequence[Record]) -> None:
+        first, self.written = self.written, self.written + len(records)
         cycles, times = slice(first, self.written), self.schedule.edges[first + 1 :]
         generator = self.key.child(first).generator(records[0].forecast.device)
         ensembles = {
@@ -100,9 +95,9 @@ class Recorder:
 
     def add_smoothed(self, ensembles: Sequence[Tensor]) -> None:
         if ensembles:
-            times = self.schedule.edges[self._smoothed + 1 :]
-            self.write("smoothed", ensembles, times, self._smoothed)
-            self._smoothed += len(ensembles)
+            times = self.schedule.edges[self.smoothed + 1 :]
+            self.write("smoothed", ensembles, times, self.smoothed)
+            self.smoothed += len(ensembles)
 
     def write(
         self, group: str, ensembles: Sequence[Tensor], times: Sequence[float], first: int

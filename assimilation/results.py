@@ -33,13 +33,12 @@ def diagnostic_groups(recorder: Recorder, time: xr.Variable) -> dict[str, xr.Dat
         "source": [source.name for source in schedule.sources],
         "source_units": ("source", [source.units for source in schedule.sources]),
     }
-    tables, untimely = dict(recorder.by_source), []
-    for kind in DROPPED:
-        tallies = [schedule.tally(*source.dropped[kind]) for source in schedule.sources]
-        tables[kind] = np.stack(tallies, 1)[:-1]
-    for index, source in enumerate(schedule.sources):
-        counted = sum(tables[kind][:, index].sum() for kind in DROPPED)
-        untimely.append(source.total - counted - schedule.tally(*source.offered)[:-1].sum())
+    tallies = {
+        kind: np.stack([schedule.tally(*source.fates[kind]) for source in schedule.sources], 1)
+        for kind in ("usable", *DROPPED)
+    }
+    tables = recorder.by_source | {kind: tallies[kind][:-1] for kind in DROPPED}
+    untimely = sum(tally[-1] for tally in tallies.values())
     meanings = COUNTS | DROPPED | INNOVATIONS
     observations = xr.Dataset(
         {n: (("time", "source"), tables[n], {"long_name": text}) for n, text in meanings.items()},

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mizzle.assimilation.geometry import Floats, Indices, Space
+from mizzle.assimilation.instruments import Instrument
 from mizzle.assimilation.sources import Source
 from mizzle.dynamics.base import State
 from mizzle.execution.tensors import PLACEMENT, as_tensor
@@ -26,14 +27,14 @@ _SAME_TIME = 1e-3
 class Network:
     """Some sites of each source. Cycles that observe the same ones share what is worked out."""
 
-    def __init__(self, sources: Sequence[Source], sites: Sequence[Indices]) -> None:
-        self.sources, self.sites = sources, sites
+    def __init__(self, instruments: Sequence[Instrument], sites: Sequence[Indices]) -> None:
+        self.instruments, self.sites = instruments, sites
         edges = np.cumsum([0, *map(len, sites)]).tolist()
         self.segments = [slice(*edges[index : index + 2]) for index in range(len(sites))]
         self.size: int = edges[-1]
-        present = [pair for pair in zip(sources, sites, strict=True) if len(pair[1])]
-        self.names = {name for source, _ in present for name in source.instrument.names}
-        self._readers = [source.instrument.at(own) for source, own in present]
+        present = [pair for pair in zip(instruments, sites, strict=True) if len(pair[1])]
+        self.names = {name for instrument, _ in present for name in instrument.names}
+        self._readers = [instrument.at(own) for instrument, own in present]
         self._remembered: dict[str, Any] = {}
 
     def predict(self, fields: State) -> Tensor:
@@ -42,7 +43,7 @@ class Network:
 
     def subset(self, rows: Indices) -> "Network":
         return Network(
-            self.sources,
+            self.instruments,
             [
                 sites[rows[(span.start <= rows) & (rows < span.stop)] - span.start]
                 for sites, span in zip(self.sites, self.segments, strict=True)
@@ -52,10 +53,8 @@ class Network:
     def places(self, space: Space) -> Floats:
         return np.concatenate(
             [
-                space.places(
-                    {d: at[own] for d, at in source.instrument.positions.items()}, len(own)
-                )
-                for source, own in zip(self.sources, self.sites, strict=True)
+                space.places({d: at[own] for d, at in instrument.positions.items()}, len(own))
+                for instrument, own in zip(self.instruments, self.sites, strict=True)
             ]
         )
 
@@ -114,7 +113,7 @@ class Schedule:
             start - self.slack if fresh else start + self.slack, times + self.slack
         )
         self._firsts = [np.searchsorted(s.stamps, self._limits).tolist() for s in sources]
-        self._any_withheld = any(source.withheld.any() for source in sources)
+        self._any_withheld = any(source.withholds for source in sources)
         self._known: dict[Any, tuple[Network, list[Stop]]] = {}
 
     def __len__(self) -> int:
@@ -131,12 +130,13 @@ class Schedule:
             (source, slice(own.start * source.per_stamp, own.stop * source.per_stamp))
             for source, own in zip(self.sources, rows, strict=True)
         ]
+        values, precision, withheld = zip(*(s.take(records) for s, records in pairs), strict=True)
         return Batch(
             *self._layout(cycle, rows, pairs),
             [records for _, records in pairs],
-            _joined([source.values[records] for source, records in pairs]),
-            _joined([source.precision[records] for source, records in pairs]),
-            _joined([s.withheld[records] for s, records in pairs]) if self._any_withheld else None,
+            _joined(values),
+            _joined(precision),
+            _joined(withheld) if self._any_withheld else None,
         )
 
     def _layout(
@@ -151,7 +151,8 @@ class Schedule:
             *(own.tobytes() for own in shares),
         )
         if (layout := self._known.pop(key, None)) is None:
-            network = Network(self.sources, [source.sites_of(records) for source, records in pairs])
+            sites = [source.sites_of(records) for source, records in pairs]
+            network = Network([source.instrument for source in self.sources], sites)
             each = [own.repeat(s.per_stamp) for own, s in zip(shares, self.sources, strict=False)]
             layout = network, self._stops(network, each, end - start) if early else []
             if len(self._known) >= self._kept:
@@ -176,5 +177,5 @@ class Schedule:
         return stops
 
 
-def _joined(parts: list[Tensor], dim: int = 0) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+def _joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)

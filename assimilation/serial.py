@@ -13,6 +13,8 @@ from mizzle.assimilation.method import Problem, Update
 from mizzle.assimilation.transform import Localisable
 from mizzle.errors import SettingsError
 
+_PAIRS_A_SEARCH = 2**20
+
 
 class _Round(NamedTuple):
     """Observations too far apart to touch the same variable, which can therefore go together."""
@@ -30,12 +32,12 @@ class EAKF(Localisable):
     half_width: Length | None = "auto"
     stride: Literal[1] = 1
 
-    def analyse(self, problem: Problem, memory: Domains | None) -> Update:
-        forecast, count = problem.forecast, len(problem.values)
+    def analyse(self, problem: Problem, memory: None) -> Update:
+        forecast, count, domains = problem.forecast, len(problem.values), problem.setup
         # Each observation's row is its negative misfit, so that its mean is minus the innovation.
         observed = problem.misfits(problem.predicted).T / -math.sqrt(len(forecast) - 1)
         mean = forecast.mean(0)
-        if memory is None:
+        if domains is None:
             # Unlocalised, the state follows the members' weights, which are fewer.
             identity = torch.eye(len(forecast), dtype=forecast.dtype, device=forecast.device)
             rows = torch.cat([identity, observed])
@@ -47,12 +49,12 @@ class EAKF(Localisable):
             return Update(torch.addmm(mean, rows.T, forecast - mean))
         rows = torch.cat([observed, (forecast - mean).T])
         for own, near, tapers in problem.network.remembered(
-            "rounds", lambda: _rounds(memory, problem.network.places(memory.space), forecast)
+            "rounds", lambda: _rounds(domains, problem.network.places(domains.space), forecast)
         ):
             anomalies, change = _adjustment(rows.index_select(0, own))
             slopes = torch.bmm(rows[near], anomalies.unsqueeze(2)) * tapers
             rows.index_put_((near,), slopes * change.unsqueeze(1), accumulate=True)
-        return Update(mean + rows[count:].T, memory=memory)
+        return Update(mean + rows[count:].T)
 
 
 def _adjustment(observed: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,7 +73,7 @@ def _rounds(domains: Domains, places: Floats, like: Tensor) -> list[_Round]:
     turn = _turns(places[:, :-1], space.box)
     order, company = np.argsort(turn, kind="stable"), np.bincount(turn)
     rounds, pairs = [], 0
-    for centres, rows, tapers in space.neighbours(places[order], targets):
+    for centres, rows, tapers in space.neighbours(places[order], targets, _PAIRS_A_SEARCH):
         if (pairs := pairs + rows.size) > MAX_PAIRS:
             raise SettingsError(
                 f"The observations would update over {MAX_PAIRS:,} variables between them. Thin "

@@ -1,8 +1,10 @@
 """Labelled observations as flat records in order of time, in the model's units."""
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,17 +16,28 @@ from mizzle.assimilation.geometry import Floats, Indices
 from mizzle.assimilation.instruments import Instrument, Layout
 from mizzle.assimilation.observed import Observed
 from mizzle.assimilation.system import System
-from mizzle.assimilation.timing import Clock, time_of
+from mizzle.assimilation.timing import Clock, required_time
 from mizzle.errors import DataError, listing
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import PLACEMENT, as_floats
 from mizzle.io.sentinels import find_sentinels
 from mizzle.io.units import convert, is_difference
 
+Mask = NDArray[np.bool_]
+
 # Smaller codes, such as -99, may be data. If not, the background check finds them.
 _SMALLEST_CODE = 998
 # With fewer places than this, single values are withheld and not whole places.
 _FEWEST_PLACES_TO_WITHHOLD = 10
+# Observations that are still in their files are read this many at a time.
+_SLAB = 2**22
+
+
+class Records(NamedTuple):
+    values: Tensor
+    # One over the error, or zero where there is no value.
+    precision: Tensor
+    withheld: Tensor
 
 
 @dataclass(frozen=True)
@@ -38,22 +51,33 @@ class Source:
     per_stamp: int
     # Each record's site; None if every time has all the sites, in order.
     sites: Indices | None
-    values: Tensor
-    precision: Tensor
-    withheld: Tensor
-    # How many values there were; and the times and counts of those that are usable, or are not.
-    total: int
-    offered: tuple[Floats, Indices]
-    dropped: dict[str, tuple[Floats, Indices]]
+    take: Callable[[slice], Records]
+    withholds: bool
+    # For "usable", "missing" and "outside": some times, and how many such values each has.
+    fates: dict[str, tuple[Floats, Indices]]
 
     def sites_of(self, records: slice) -> Indices:
         if self.sites is None:
-            return np.arange(records.stop - records.start) % self.per_stamp
+            return np.arange(records.stop - records.start) % max(self.per_stamp, 1)
         return self.sites[records]
 
     def pattern(self, records: slice) -> int | bytes:
         """Equal for records of the same sites."""
         return records.stop - records.start if self.sites is None else self.sites[records].tobytes()
+
+
+class _Table(NamedTuple):
+    values: Floats
+    precision: Floats
+    withheld: Mask
+    fates: dict[str, Mask]
+
+    def records(self, picked: Any = slice(None)) -> Records:
+        place = PLACEMENT.get()
+        values, precision, withheld = (torch.from_numpy(a[picked].ravel()) for a in self[:3])
+        return Records(
+            values.to(**place.options), precision.to(**place.options), withheld.to(place.device)
+        )
 
 
 def sources_of(
@@ -67,104 +91,137 @@ def sources_of(
 
 
 def _source(observed: Observed, name: str, system: System, clock: Clock, key: Key) -> Source:
-    time, data = time_of(observed.data), observed.data
-    assert time is not None
+    time = required_time(observed.data, name)
     instrument, layout = Instrument.of(observed, time, system)
-    stated, units = str(data.attrs.get("units") or ""), instrument.units
-    # A model without units carries a field in any.
-    units = stated if units in (None, "1") else str(units)
-    stated, owner = stated or units, f"Observed {name!r}"
+    reader = _Reader(observed, instrument, layout, key)
+    stamps = layout.table(xr.Variable(time.dims, clock.numbers(time)), compact=True)
+    source = functools.partial(Source, name, reader.units, instrument, withholds=reader.withholds)
+    (times, sites), fixed = layout.shape, stamps.shape[1] == 1
+    order = np.argsort(stamps[:, 0], kind="stable") if fixed else np.arange(1)
+    if fixed and times * sites > _SLAB and not observed.data.variable._in_memory:
+        take, counts = _slab_by_slab(reader, order, sites)
+        fates = {kind: (stamps[order, 0], count) for kind, count in counts.items()}
+        return source(stamps[order, 0], sites, None, take, fates=fates)
 
-    values = layout.table(data.variable)
-    codes = find_sentinels(values, _SMALLEST_CODE)
-    missing = ~np.isfinite(values) | (np.isin(values, codes) if codes else False)
-    values = convert(values, stated, units, owner, difference=is_difference(data.name, data.attrs))
-    errors = _errors(observed, layout, stated, units, owner)
-    missing |= ~(errors < np.inf) | np.isin(errors, codes)
-    if ((errors <= 0) & ~missing).any():
-        raise DataError(
-            f"{owner} has an error of {np.nanmin(np.where(missing, np.nan, errors)):g}. An error "
-            "must be positive: no filter can fit a value exactly. Give a small one."
-        )
-    outside = ~instrument.inside & ~missing
-    usable = ~missing & ~outside
-    stamps = layout.table(time.variable.copy(data=clock.numbers(time)), compact=True)
-
-    def tallied(mask: NDArray[np.bool_]) -> tuple[Floats, Indices]:
-        if stamps.shape[1] == 1:
-            return stamps[:, 0], mask.sum(1)
-        return np.broadcast_to(stamps, mask.shape)[mask], np.ones(mask.sum(), np.intp)
-
-    columns = {
-        "values": np.where(usable, values, 0.0),
-        "precision": np.divide(1.0, errors, out=np.zeros(values.shape), where=usable),
-        "withheld": _withheld(observed, layout, key, owner),
+    table = reader.table(slice(None))
+    usable, every = table.fates["usable"], np.broadcast_to(stamps, layout.shape)
+    fates = {
+        kind: (stamps[:, 0], mask.sum(1)) if fixed else (every[mask], np.ones(mask.sum(), np.intp))
+        for kind, mask in table.fates.items()
     }
-    picked: Any
-    if stamps.shape[1] == 1 and 2 * usable.sum() >= usable.size:
-        order = np.argsort(stamps[:, 0], kind="stable")
-        picked = slice(None) if (np.diff(order) == 1).all() else order
-        sorted_stamps, per_stamp, sites = stamps[picked, 0], values.shape[1], None
-    else:
-        every = np.broadcast_to(stamps, usable.shape)[usable]
-        order = np.argsort(every, kind="stable")
-        picked = tuple(index[order] for index in np.nonzero(usable))
-        sorted_stamps, per_stamp = every[order], 1
-        sites = picked[1]
-    place = PLACEMENT.get()
-    flat = {
-        kind: torch.from_numpy(column[picked].ravel()).to(
-            place.device, torch.bool if kind == "withheld" else place.dtype
+    if fixed and 2 * usable.sum() >= usable.size:
+        records = table.records(slice(None) if (np.diff(order) == 1).all() else order)
+        return source(stamps[order, 0], sites, None, functools.partial(_part, records), fates=fates)
+    order = np.argsort(every[usable], kind="stable")
+    picked = tuple(index[order] for index in np.nonzero(usable))
+    take = functools.partial(_part, table.records(picked))
+    return source(every[picked], 1, picked[1], take, fates=fates)
+
+
+def _part(records: Records, span: slice) -> Records:
+    return Records(records.values[span], records.precision[span], records.withheld[span])
+
+
+def _slab_by_slab(
+    reader: "_Reader", order: Indices, sites: int
+) -> tuple[Callable[[slice], Records], dict[str, Indices]]:
+    """A way to take records that holds few at once. One pass first checks and counts them all."""
+    height = max(1, _SLAB // sites)
+    slabs, size = np.split(order, range(height, len(order), height)), height * sites
+    counts = [{k: mask.sum(1) for k, mask in reader.table(rows).fates.items()} for rows in slabs]
+
+    @functools.lru_cache(maxsize=2)
+    def slab(index: int) -> Records:
+        return reader.table(slabs[index]).records()
+
+    def take(span: slice) -> Records:
+        first = min(span.start // size, len(slabs) - 1)
+        parts = [
+            _part(slab(index), slice(max(span.start - index * size, 0), span.stop - index * size))
+            for index in itertools.chain([first], range(first + 1, (span.stop - 1) // size + 1))
+        ]
+        return Records(*map(torch.cat, zip(*parts, strict=True)))
+
+    return take, {kind: np.concatenate([count[kind] for count in counts]) for kind in counts[0]}
+
+
+class _Reader:
+    """Rows of the table of one set of observations."""
+
+    def __init__(
+        self, observed: Observed, instrument: Instrument, layout: Layout, key: Key
+    ) -> None:
+        self.data, self.layout, self.inside = observed.data, layout, instrument.inside
+        self.owner = f"Observed {observed.name!r}"
+        stated = str(self.data.attrs.get("units") or "")
+        # A model without units carries a field in any.
+        self.units = stated if instrument.units in (None, "1") else str(instrument.units)
+        self.stated = self.error_units = stated or self.units
+        error, share = observed.error, observed.withhold
+        if isinstance(error, xr.DataArray):
+            self.error_units = str(error.attrs.get("units") or self.stated)
+            self.errors = self._matched(error, "error")
+        elif (number := as_floats(error)).ndim or not np.isfinite(number):
+            raise DataError(f"{self.owner} needs a number or a DataArray as its error: {error!r}.")
+        else:
+            self.errors = xr.Variable((), number)
+        is_mask = isinstance(share, xr.DataArray)
+        self.withholds = is_mask or bool(share)
+        self.mask = self._matched(share, "mask") if is_mask else self._chosen(share, key)  # type: ignore[arg-type]
+
+    def table(self, rows: Any) -> _Table:
+        data, owner = self.data, self.owner
+        values = self.layout.table(data.variable, rows)
+        errors = self.layout.table(self.errors, rows, compact=True)
+        missing = _is_missing(values) | _is_missing(errors)
+        if ((errors <= 0) & ~missing).any():
+            raise DataError(
+                f"{owner} has an error of {np.where(missing, 0.0, errors).min():g}. An error must "
+                "be positive, as no filter can fit a value exactly. Give a small one."
+            )
+        relative = is_difference(data.name, data.attrs)
+        values = convert(values, self.stated, self.units, owner, difference=relative)
+        errors = convert(errors, self.error_units, self.units, owner, difference=True)
+        usable = ~missing & self.inside
+        return _Table(
+            np.where(usable, values, 0.0),
+            np.divide(1.0, errors, out=np.zeros(values.shape), where=usable),
+            (self.layout.table(self.mask, rows, compact=True) > 0) & usable,
+            {"usable": usable, "missing": missing, "outside": ~missing & ~self.inside},
         )
-        for kind, column in columns.items()
-    }
-    return Source(
-        name,
-        units,
-        instrument,
-        sorted_stamps,
-        per_stamp,
-        sites,
-        **flat,
-        total=values.size,
-        offered=tallied(usable),
-        dropped={"missing": tallied(missing), "outside": tallied(outside)},
-    )
 
+    def _chosen(self, share: float, key: Key) -> xr.Variable:
+        if not share:
+            return xr.Variable((), False)
+        layout = self.layout
+        sizes = layout.columns if layout.shape[1] >= _FEWEST_PLACES_TO_WITHHOLD else layout.sizes
+        # Sources of one shape, such as u and v, lose the same places.
+        count, generator = (
+            int(np.prod([*sizes.values()])),
+            key.generator(cpu := torch.device("cpu")),
+        )
+        order = torch.randperm(count, generator=generator, device=cpu).numpy()
+        return xr.Variable(tuple(sizes), (order < round(share * count)).reshape([*sizes.values()]))
 
-def _errors(observed: Observed, layout: Layout, stated: str, units: str, owner: str) -> Floats:
-    error = observed.error
-    if isinstance(error, xr.DataArray):
-        stated = str(error.attrs.get("units") or stated)
-        errors = _matched(error, observed.data, layout, f"The error of {owner}")
-    elif (errors := as_floats(error)).ndim or not np.isfinite(errors):
-        raise DataError(f"The error of {owner} must be a number or a DataArray, not {error!r}.")
-    return convert(errors, stated, units, f"The error of {owner}", difference=True)
-
-
-def _withheld(observed: Observed, layout: Layout, key: Key, owner: str) -> NDArray[np.bool_]:
-    share, shape = observed.withhold, layout.shape
-    if isinstance(share, xr.DataArray):
-        mask = _matched(share, observed.data, layout, f"The mask of {owner}") > 0
-        return np.broadcast_to(mask, shape).copy()
-    if not share:
-        return np.zeros(shape, bool)
-    own = (1, shape[1]) if shape[1] >= _FEWEST_PLACES_TO_WITHHOLD else shape
-    # Sources of one shape, such as u and v, lose the same places.
-    order = torch.randperm(own[0] * own[1], generator=key.generator(torch.device("cpu"))).numpy()
-    return np.broadcast_to((order < round(share * len(order))).reshape(own), shape).copy()
-
-
-def _matched(array: xr.DataArray, data: xr.DataArray, layout: Layout, what: str) -> Floats:
-    """`array` by the labels of `data`."""
-    if extra := set(array.dims) - set(data.dims):
-        raise DataError(f"{what} runs along {listing(extra)}, and the data do not.")
-    try:
+    def _matched(self, array: xr.DataArray, what: str) -> xr.Variable:
+        """`array` by the labels of the data."""
+        data, what = self.data, f"The {what} of {self.owner}"
+        if extra := set(array.dims) - set(data.dims):
+            raise DataError(f"{what} runs along {listing(extra)}, and the data do not.")
         differing = {
             dim: index
             for dim, index in data.indexes.items()
             if dim in array.indexes and not index.equals(array.indexes[dim])
         }
-        return layout.table(array.sel(differing).variable, compact=True)
-    except (KeyError, ValueError) as error:
-        raise DataError(f"{what} does not line up with the data: {error}") from None
+        try:
+            matched = array.sel(differing).variable
+        except (KeyError, ValueError) as error:
+            raise DataError(f"{what} lacks some of the data's labels: {error}") from None
+        if any(data.sizes[dim] != size for dim, size in matched.sizes.items()):
+            raise DataError(f"{what} has sizes {dict(array.sizes)}, the data {dict(data.sizes)}.")
+        return matched
+
+
+def _is_missing(values: Floats) -> Mask:
+    codes = find_sentinels(values, _SMALLEST_CODE) if values.size > 1 or (values < 0).any() else []
+    return ~np.isfinite(values) | (np.isin(values, codes) if codes else False)

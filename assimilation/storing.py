@@ -5,14 +5,16 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import xarray as xr
 
-from mizzle.errors import SettingsError
+from mizzle.errors import DataError, SettingsError
 from mizzle.io.storage import NETCDF_LOCK, PathLike, replacing, save
 from mizzle.program.tracing import MAX_RESULT_BYTES
+
+_REPLAYED_NUMBERS = 2**22
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,11 @@ class Plan:
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.coords.sizes[dim] for dim in self.variables[name][0])
+
+
+class Store(Protocol):
+    def write(self, group: str, name: str, first: int, values: Any) -> None:
+        """Put `values` at the times from `first` on."""
 
 
 class InMemory:
@@ -85,6 +92,66 @@ class OnDisk:
         with NETCDF_LOCK:
             if self.file.isopen():
                 self.file.close()
+
+
+class Resumable:
+    """Passes fields on to a `store`, and keeps them beside a checkpoint for a run that resumes.
+
+    The file is classic netCDF, whose layout never changes, so that a killed job cannot spoil it.
+    """
+
+    def __init__(
+        self, store: Store, plans: Mapping[str, Plan], dtype: str, checkpoint: Path
+    ) -> None:
+        import netCDF4
+
+        self.store, self.checkpoint = store, checkpoint
+        self.path = checkpoint.with_name(f"{checkpoint.name}.fields")
+        self.shapes = {
+            (g, name): plan.shape(name) for g, plan in plans.items() for name in plan.variables
+        }
+        self.labels = {key: f"field_{index}" for index, key in enumerate(self.shapes)}
+        self.rows: dict[tuple[str, str], int] = {}
+        if checkpoint.exists() and not self.path.exists():
+            raise DataError(f"{self.path} is gone. Delete {checkpoint} too, to start again.")
+        with NETCDF_LOCK:
+            if checkpoint.exists():
+                self.file = netCDF4.Dataset(self.path, "a")
+                return
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.file = netCDF4.Dataset(self.path, "w", format="NETCDF3_64BIT_DATA")
+            # As records, the variables take no room until they are written.
+            self.file.createDimension("time", None)
+            for key, label in self.labels.items():
+                self.file.createDimension(f"{label}_index", math.prod(self.shapes[key][1:]))
+                made = self.file.createVariable(label, dtype, ("time", f"{label}_index"))
+                made.long_name = "/".join(key)
+            self.file.set_fill_off()
+
+    def write(self, group: str, name: str, first: int, values: Any) -> None:
+        self.store.write(group, name, first, values)
+        self.rows[group, name] = end = first + len(values)
+        with NETCDF_LOCK:
+            self.file[self.labels[group, name]][first:end] = values.reshape(len(values), -1)
+
+    def saved(self) -> dict[tuple[str, str], int]:
+        with NETCDF_LOCK:
+            self.file.sync()
+        return dict(self.rows)
+
+    def replay(self, rows: dict[tuple[str, str], int]) -> None:
+        self.rows = dict(rows)
+        for key, count in rows.items():
+            stored, shape = self.file[self.labels[key]], self.shapes[key][1:]
+            step = max(1, _REPLAYED_NUMBERS // math.prod(shape))
+            for first in range(0, count, step):
+                with NETCDF_LOCK:
+                    values = np.asarray(stored[first : min(first + step, count)])
+                self.store.write(*key, first, values.reshape(len(values), *shape))
+
+    def close(self) -> None:
+        with NETCDF_LOCK:
+            self.file.close()
 
 
 @contextlib.contextmanager

@@ -25,6 +25,15 @@ def time_of(data: xr.DataArray | xr.Dataset) -> xr.DataArray | None:
     return None
 
 
+def required_time(data: xr.DataArray, name: str) -> xr.DataArray:
+    if (time := time_of(data)) is None:
+        raise DataError(
+            f"The observations of {name!r} have no time among their coordinates "
+            f"({listing(data.coords) or 'none'}). Add one, as in .assign_coords(time=...)."
+        )
+    return time
+
+
 class Clock:
     """Numbers keep their zero, as in `mz.simulate`. Dates count from `origin`."""
 

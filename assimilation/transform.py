@@ -1,5 +1,6 @@
 """Ensemble Kalman filters that take all of a cycle's observations at once."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -7,13 +8,14 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from mizzle.assimilation.algebra import evidence, kalman_update
-from mizzle.assimilation.domains import Block, Domains
+from mizzle.assimilation.domains import Domains, Region
 from mizzle.assimilation.forecasting import Forecaster
 from mizzle.assimilation.geometry import Length, Space
 from mizzle.assimilation.inflation import FiniteSize
 from mizzle.assimilation.method import EnsembleKalman, Problem, Update
 from mizzle.assimilation.noise import standard_normals
 from mizzle.errors import SettingsError
+from mizzle.execution.workers import Workers
 
 
 class Localisable(EnsembleKalman):
@@ -36,39 +38,49 @@ class Localisable(EnsembleKalman):
             raise SettingsError("Finite-size inflation belongs to the smoother, IEnKS.")
         return self
 
-    def begin(self, forecaster: Forecaster, members: Tensor) -> Domains | None:
+    def prepare(self, forecaster: Forecaster, members: Tensor) -> Domains | None:
         system, half_width = forecaster.system, self.half_width
         if half_width == float("inf") or (half_width == "auto" and len(members) >= system.size):
             half_width = None
         if half_width is None and self.vertical is None:
             return None
         space = Space(system.dynamics, half_width, self.vertical, len(members))
-        domains = Domains(system, space, self.stride)
+        domains = Domains(system, space, self.stride, forecaster.workers)
         return domains if domains.lattices else None
 
-    def log_likelihood(self, problem: Problem, memory: Domains | None) -> Tensor:
+    def log_likelihood(self, problem: Problem, memory: None) -> Tensor:
         """With localisation, a sum over local analyses in which each observation counts once."""
         table = problem.table()
-        if memory is None:
+        if problem.setup is None:
             gained = evidence(table[None])[0]
         else:
-            blocks, gained = local_blocks(problem, memory), table.new_zeros(())
-            uses = torch.zeros_like(problem.precision)
-            for block in blocks:
-                uses.index_add_(0, block.observations.flatten(), block.weights.square().flatten())
-            for block in blocks:
-                tapers = block.weights[..., 0].square()
-                share = tapers.sum(1) / (tapers * uses[block.observations]).sum(1)
-                gained = gained + evidence(table[block.observations] * block.weights) @ share
+            blocks = [
+                (region.observations[block.observations], block.weights)
+                for region in _regions(problem)[0]
+                for block in region.blocks
+            ]
+            uses, gained = torch.zeros_like(problem.precision), table.new_zeros(())
+            for rows, weights in blocks:
+                uses.index_add_(0, rows.flatten(), weights.square().flatten())
+            for rows, weights in blocks:
+                tapers = weights[..., 0].square()
+                share = tapers.sum(1) / (tapers * uses[rows]).sum(1)
+                gained = gained + evidence(table[rows] * weights) @ share
         misfit = problem.misfits(problem.predicted.mean(0)).square().sum()
         return 0.5 * (gained - misfit) + problem.log_normaliser()
 
 
-def local_blocks(problem: Problem, domains: Domains) -> list[Block]:
-    network = problem.network
-    return network.remembered(
-        "blocks", lambda: domains.blocks(network.places(domains.space), problem.forecast)
-    )
+def _regions(problem: Problem) -> tuple[list[Region], Workers]:
+    """The regions of the problem's network, and workers that are sent them once."""
+    network, domains = problem.network, problem.setup
+
+    def find() -> tuple[list[Region], Workers]:
+        regions = domains.regions(network.places(domains.space), problem.forecast)
+        workers = Workers(domains.workers.client if len(regions) > 1 else None)
+        workers.share(*regions)
+        return regions, workers
+
+    return network.remembered("regions", find)
 
 
 class _AtOnce(Localisable):
@@ -76,26 +88,40 @@ class _AtOnce(Localisable):
         """One for each member; or None, to move the mean and shrink the anomalies."""
         raise NotImplementedError
 
-    def analyse(self, problem: Problem, memory: Domains | None) -> Update:
+    def analyse(self, problem: Problem, memory: None) -> Update:
         forecast, innovations = problem.forecast, self.innovations(problem)
-        table, mean = problem.table(innovations), forecast.mean(0)
-
-        def increments(table: Tensor, anomalies: Tensor) -> Tensor:
-            shift, shrunk = kalman_update(table, anomalies, shrink=innovations is None)
-            return shift if shrunk is None else (shrunk - anomalies).add_(shift)
-
-        if memory is None:
-            change = increments(table[None], (forecast - mean).T[None])
-            return Update(forecast + change[0].T)
-        # A batched tensor makes room for the draws, inside vmap.
+        table, anomalies = problem.table(innovations), (forecast - forecast.mean(0)).T
+        shrink = innovations is None
+        if problem.setup is None:
+            return Update(forecast + _increments(table[None], anomalies[None], shrink)[0].T)
+        regions, workers = _regions(problem)
+        jobs = ((r, table.index_select(0, r.observations), anomalies[r.columns]) for r in regions)
+        # Adding a zero of the table's makes room for its draws, inside vmap.
         analysis = forecast + table.new_zeros(())
-        for block in local_blocks(problem, memory):
-            rows = table.index_select(0, block.observations.flatten())
-            local = rows.unflatten(0, block.observations.shape).mul_(block.weights)
-            change = increments(local, forecast.T[block.columns] - mean[block.columns, None])
-            change = change if block.shares is None else change * block.shares
-            analysis.T.index_put_((block.columns,), change, accumulate=True)
-        return Update(analysis, memory=memory)
+        changes = workers.map(partial(_analyse_region, shrink), jobs)
+        for region, change in zip(regions, changes, strict=True):
+            analysis[:, region.columns] += change.T
+        return Update(analysis)
+
+
+def _increments(table: Tensor, anomalies: Tensor, shrink: bool) -> Tensor:
+    shift, shrunk = kalman_update(table, anomalies, shrink=shrink)
+    return shift if shrunk is None else (shrunk - anomalies).add_(shift)
+
+
+def _analyse_region(shrink: bool, job: tuple[Region, Tensor, Tensor]) -> Tensor:
+    region, table, anomalies = job
+    anomalies, total = anomalies.contiguous(), table.new_zeros(anomalies.shape)
+    for block in region.blocks:
+        local = _rows(table, block.observations).mul_(block.weights)
+        change = _increments(local, _rows(anomalies, block.columns), shrink)
+        change = change if block.shares is None else change * block.shares
+        total.index_put_((block.columns,), change, accumulate=True)
+    return total
+
+
+def _rows(matrix: Tensor, indices: Tensor) -> Tensor:
+    return matrix.index_select(0, indices.flatten()).unflatten(0, indices.shape)
 
 
 class ETKF(_AtOnce):

@@ -48,7 +48,9 @@ class Twin(Settings):
     def observed(self, dynamics: Dynamics, error: Errors) -> list[Observed]:
         """The observations, before their values are known."""
         if self.network is not None:
-            return described(self.network, error, dynamics)
+            return [
+                replace(o, data=o.data.compute()) for o in described(self.network, error, dynamics)
+            ]
         interval, cycles = self.interval or dynamics.dt, self.cycles or 0
         if interval is None:
             raise SettingsError(
@@ -94,15 +96,15 @@ def run_truth(forecaster: Forecaster, system: System, start: Tensor, key: Key) -
         rows[cycle : cycle + 1] = system.everything(state, schedule.edges[cycle + 1])
         pairs = zip(batch.records, batch.network.segments, strict=True)
         for source, (records, span) in zip(schedule.sources, pairs, strict=True):
-            source.values[records] = predicted[0, span]
+            source.take(records).values.copy_(predicted[0, span])
     if not state.isfinite().all():
         raise ModelError("The truth's run blew up. mz.simulate will say why.")
     generator = key.child("errors").generator(start.device)
     for source in schedule.sources:
-        noise = standard_normals((len(source.values),), generator) / source.precision
-        source.values.add_(noise)
-        source.precision.masked_fill_(~source.values.isfinite(), 0.0)
-        source.values.nan_to_num_(0.0, 0.0, 0.0)
+        values, precision, _ = source.take(slice(0, len(source.stamps) * source.per_stamp))
+        values.add_(standard_normals((len(values),), generator) / precision)
+        precision.masked_fill_(~values.isfinite(), 0.0)
+        values.nan_to_num_(0.0, 0.0, 0.0)
     constants: Sequence[str] = [name for name in wanted.estimated if name in system.params]
     return {
         **{name: rows[:, system.columns[name]] for name in shared},

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -35,10 +35,8 @@ class _Root(Protocol):
     def __call__(self, controls: Tensor, /) -> Tensor: ...
 
 
-class _Memory(NamedTuple):
-    root: _Root
-    # The perturbed observations and their precision, for the cycles that are still in the window.
-    window: tuple[tuple[Tensor, Tensor], ...] = ()
+# The perturbed observations and their precision, for the cycles that are still in the window.
+_Window = tuple[tuple[Tensor, Tensor], ...]
 
 
 class _Rows:
@@ -60,6 +58,7 @@ class Var3D(Method):
 
     name: ClassVar[str] = "3dvar"
     makes_spread: ClassVar[bool] = True
+    needs_gradient: ClassVar[bool] = True
 
     members: int = 8
     covariance: Noise | xr.Dataset | np.ndarray | None = None  # type: ignore[type-arg]
@@ -74,10 +73,7 @@ class Var3D(Method):
         plain = covariance is None or isinstance(covariance, Noise)
         return covariance if plain else f"a given {type(covariance).__name__}"
 
-    def begin(self, forecaster: Forecaster, members: Tensor) -> _Memory:
-        return _Memory(self._root(forecaster, members))
-
-    def _root(self, forecaster: Forecaster, members: Tensor) -> _Root:
+    def prepare(self, forecaster: Forecaster, members: Tensor) -> _Root:
         system, covariance = forecaster.system, self.covariance
         if system.estimated:
             raise SettingsError(f"{type(self).__name__} estimates no parameters. Choose a filter.")
@@ -94,10 +90,10 @@ class Var3D(Method):
             raise SettingsError("A covariance needs two or more sample states.")
         return _Rows((samples - samples.mean(0)) / math.sqrt(len(samples) - 1))
 
-    def analyse(self, problem: Problem, memory: _Memory) -> Update:
+    def analyse(self, problem: Problem, memory: _Window | None) -> Update:
         scale = math.sqrt(self.scale or (_USUAL_SCALE if self.covariance is None else 1.0))
-        root, length = memory.root, max(self.lag, 1)
-        window = (*memory.window, (perturbed_values(problem), problem.precision))[-length:]
+        root, length = problem.setup, max(self.lag, 1)
+        window = (*(memory or ()), (perturbed_values(problem), problem.precision))[-length:]
         targets, precision = (torch.cat(parts, -1) for parts in zip(*window, strict=True))
         precision = precision / math.sqrt(length)
 
@@ -124,7 +120,7 @@ class Var3D(Method):
                 minimise(cost, zero, guess, self.iterations, self.tolerance)
             )
             analysis = problem.rerun(start)[0] if self.lag else start
-        return Update(analysis, start if self.lag else None, _Memory(root, window))
+        return Update(analysis, start if self.lag else None, window)
 
 
 class Var4D(Var3D):
@@ -183,8 +179,7 @@ def _climate(forecaster: Forecaster, members: Tensor) -> Tensor:
     stride = math.ceil(kept * members.numel() / _CLIMATE_NUMBERS)
     cycles = [0, *range(_CLIMATE_SPIN_UP, _CLIMATE_CYCLES, stride)]
     times = [forecaster.schedule.start + interval * cycle for cycle in cycles]
-    _, *states = forecaster.free_run(members, times, "climate")
-    samples = torch.cat(states)
+    samples = torch.cat([*forecaster.free_run(members, times, "climate")])
     if not samples.isfinite().all():
         raise ModelError("The free run for the climate blew up. Give a `covariance`.")
     return samples

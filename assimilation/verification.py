@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mizzle.assimilation.cycling import Record
-from mizzle.assimilation.forecasting import Forecaster
+from mizzle.assimilation.forecasting import Forecaster, predict
 from mizzle.assimilation.noise import standard_normals
 from mizzle.scores import crps_ensemble, rank_of_truth
 
@@ -120,14 +120,17 @@ class Leads:
         self.forecaster, self.leads = forecaster, leads
         schedule = forecaster.schedule
         self.scores = np.full((len(LEADS), len(schedule), leads, len(schedule.sources)), np.nan)
-        self._waiting: dict[tuple[int, int], Tensor] = {}
+        self.waiting: dict[tuple[int, int], Tensor] = {}
+
+    def saved(self) -> tuple["np.typing.NDArray[np.float64]", dict[tuple[int, int], Tensor]]:
+        return self.scores, dict(self.waiting)
 
     def add(self, cycle: int, record: Record) -> None:
         batch, schedule = record.batch, self.forecaster.schedule
         sound = batch.precision > 0
         sound = sound if record.rejected is None else sound & ~record.rejected
         for lead in range(min(self.leads, cycle)):
-            predictions = self._waiting.pop((cycle, lead))
+            predictions = self.waiting.pop((cycle, lead))
             squares = torch.cat([(predictions[:2] - batch.values).square(), predictions[2:]])
             for source, span in enumerate(batch.network.segments):
                 score = masked_mean(squares[:, span], sound[span]).sqrt()
@@ -136,8 +139,8 @@ class Leads:
         later = range(cycle + 1, min(cycle + 1 + self.leads, len(schedule)))
         for lead, (_, predicted) in enumerate(self.forecaster.through(record.launch, later)):
             network, now = schedule.batch(later[lead]).network, schedule.edges[cycle + 1]
-            persisted = self.forecaster.predict(record.analysis, now, network).mean(0)
+            persisted = predict(self.forecaster.system, record.analysis, now, network).mean(0)
             predicted = predicted.nan_to_num(math.nan, math.nan, math.nan)
             mean = predicted.nanmean(0)
             variance = (predicted - mean).square().nanmean(0) / (1 - 1 / len(predicted))
-            self._waiting[later[lead], lead] = torch.stack([mean, persisted, variance])
+            self.waiting[later[lead], lead] = torch.stack([mean, persisted, variance])

@@ -101,7 +101,9 @@ class RunFile(BaseRunFile):
     twin: dict[str, Any] | None = None
 
 
-def run(run_file: RunFile, output: Path, *, progress: bool) -> None:
+def run(
+    run_file: RunFile, output: Path, *, progress: bool, client: Any = None, checkpoint: Any = None
+) -> None:
     table = run_file.assimilation
     if (run_file.model is None) == (run_file.members is None):
         raise SettingsError("The run file needs either a [model] to cycle or [members] to analyse.")
@@ -113,6 +115,8 @@ def run(run_file: RunFile, output: Path, *, progress: bool) -> None:
         "method": parse_method(table.method, table.model_extra or {}),
         "attrs": {"run_file": run_file.model_dump_json()},
         "progress": progress,
+        "client": client,
+        "checkpoint": checkpoint,
         **table.model_dump(include={"background_check", "keep_members", "seed", "device", "dtype"}),
     }
     with warnings.catch_warnings():

@@ -7,7 +7,7 @@ import time
 import dapper.da_methods as methods
 import dapper.mods as modelling
 import numpy as np
-from dapper import set_seed
+from dapper import rc, set_seed
 from dapper.mods import Lorenz96
 from dapper.tools import progressbar
 from dapper.tools.localization import nd_Id_localization
@@ -30,7 +30,9 @@ def experiment(size, cycles):
     )
 
 
-def seconds_a_cycle(method, size, members, inflation, cycles, half_width=None):
+def seconds_a_cycle(method, size, members, inflation, cycles, lean, half_width=None):
+    # At its fastest, it computes the error of the mean and no other statistic.
+    rc.comps["error_only"] = lean
     set_seed(1)
     model = experiment(size, cycles)
     truth, observations = model.simulate()

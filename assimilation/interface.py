@@ -1,0 +1,136 @@
+"""`assimilate`: cycling a model through observations."""
+
+import json
+import math
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from mizzle.assimilation.choice import parse_method
+from mizzle.assimilation.experiment import Estimated, Experiment
+from mizzle.assimilation.method import Method
+from mizzle.assimilation.noise import Uncertainty
+from mizzle.assimilation.observed import Errors, Observations
+from mizzle.assimilation.run import Run
+from mizzle.assimilation.storing import InMemory, open_lazily, opened_store
+from mizzle.assimilation.timing import Clock, as_times
+from mizzle.assimilation.twin import Twin
+from mizzle.dynamics.base import Dynamics
+from mizzle.dynamics.inputs import Labelled
+from mizzle.dynamics.simulation import simulate
+from mizzle.errors import ConvergenceWarning, SettingsError
+from mizzle.execution.checkpoints import CheckpointLike, Journal
+from mizzle.execution.tensors import Placement
+from mizzle.execution.workers import Workers
+from mizzle.io.storage import PathLike, check_writable, provenance
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+def assimilate(
+    dynamics: Dynamics,
+    observations: Observations | Twin,
+    method: str | Method = "letkf",
+    *,
+    error: Errors = None,
+    initial: Labelled | xr.DataTree | None = None,
+    spread: Uncertainty | None = None,
+    spin_up: float = 0.0,
+    start: Any = None,
+    times: Any = None,
+    params: Mapping[str, float] | None = None,
+    estimate: Estimated = (),
+    model_error: Uncertainty | None = None,
+    background_check: float | None = 5.0,
+    leads: int = 0,
+    keep_members: bool = False,
+    output: PathLike | None = None,
+    attrs: Mapping[str, str] | None = None,
+    seed: int | None = None,
+    device: str | torch.device = "cpu",
+    dtype: str | torch.dtype = "float64",
+    client: "Client | None" = None,
+    checkpoint: CheckpointLike = None,
+    progress: bool = False,
+    **settings: Any,
+) -> xr.DataTree:
+    """Alternate forecasts of `dynamics` with analyses of `observations`, of deviation `error`.
+
+    The members begin as `initial` (an ensemble, one state, or by default the model's own random
+    starts) plus noise of size `spread`, and run for `spin_up` until `start`. There is an analysis
+    at each of `times`, or at each observed time. Parameters have the values in `params` or their
+    defaults, unless they are among those to `estimate`. `model_error` is noise that is added before
+    each forecast. An observation over `background_check` deviations from the forecast is rejected.
+
+    `leads` also forecasts that many cycles from each analysis. With `output`, the result streams
+    to that file, and is returned unread. `attrs` join its attributes. Other keywords are settings
+    of the `method`, such as `members`.
+    """
+    if background_check is not None and not background_check > 0:
+        raise SettingsError(f"background_check must be positive or None, not {background_check!r}.")
+    if not isinstance(leads, int | np.integer) or leads < 0:
+        raise SettingsError(f"leads is a number of cycles, so it cannot be {leads!r}.")
+    journal, placement = Journal(checkpoint, seed), Placement.parse(dtype, device)
+    key = journal.key
+    if output is not None and check_writable(output) == journal.path:
+        raise SettingsError("The output and the checkpoint need different names.")
+    experiment = Experiment(
+        dynamics=dynamics,
+        observations=observations,
+        method=parse_method(method, settings),
+        error=error,
+        initial=as_dataset(initial),
+        spread=spread,
+        spin_up=spin_up,
+        start=start,
+        times=times,
+        params=params,
+        estimate=estimate,
+        model_error=model_error,
+    )
+    with torch.no_grad(), placement.active():
+        run = Run(
+            experiment, background_check or math.inf, leads, keep_members, key, Workers(client)
+        )
+        with opened_store(run.plans, run.dtype, output) as store:
+            groups, outcome = run.cycle(store, journal, progress)
+            store.finish(groups, {**run.about, **outcome, **provenance(), **(attrs or {})})
+    if outcome["problems"]:
+        warnings.warn(outcome["problems"], ConvergenceWarning, stacklevel=2)
+    if isinstance(store, InMemory):
+        return store.tree
+    return open_lazily(output or "", dated=run.clock.dated)
+
+
+def forecast(dynamics: Dynamics, result: xr.DataTree, times: Any, **options: Any) -> xr.Dataset:
+    """Every member of the last analysis in `result`, with its parameters, at the later `times`.
+
+    `options` are those of `mz.simulate`.
+    """
+    ensemble = result["ensemble"].to_dataset()
+    clock = Clock(ensemble["time"], dynamics.time_units)
+    now, later = clock.numbers(ensemble["time"]), clock.numbers(as_times(times)).ravel()
+    if not later.size or not later[0] > now:
+        raise SettingsError(f"The times must follow the last analysis, at {ensemble['time'].data}.")
+    ensemble = ensemble.drop_vars("time")
+    estimated = {name: ensemble[name] for name in dynamics.parameters if name in ensemble}
+    run = simulate(
+        dynamics,
+        np.append(now, later),
+        {name: ensemble[name] for name in dynamics.variables},
+        json.loads(result.attrs["parameters"]) | estimated,
+        **options,
+    )
+    return run.isel(time=slice(1, None)).assign_coords(time=clock.labels(later))
+
+
+def as_dataset(initial: Labelled | xr.DataTree | None) -> Labelled | None:
+    """Of a whole result, its last ensemble."""
+    if not isinstance(initial, xr.DataTree):
+        return initial
+    return initial.children.get("ensemble", initial).to_dataset()
