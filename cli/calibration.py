@@ -1,27 +1,34 @@
 """What `mizzle calibrate` does with a run file."""
 
+import functools
 import inspect
 import sys
 import warnings
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import xarray as xr
 from pydantic import ConfigDict, Field, StrictInt
 
 import mizzle as mz
 from mizzle import dist
+from mizzle.cli import emulated
+from mizzle.cli.ensembles import PATH_KEYS, EmulatorTable, EnsembleTable, require_unused
 from mizzle.cli.observations import ObservationsTable
 from mizzle.cli.priors import read_priors
 from mizzle.cli.runfile import BaseRunFile, ModelTable
+from mizzle.cli.statistics import StatisticsTable
 from mizzle.cli.trajectory import TrajectoryTable
 from mizzle.cli.user_code import bind, find_function
 from mizzle.dynamics.base import Dynamics
-from mizzle.errors import ConvergenceWarning, DataError, choices
+from mizzle.errors import ConvergenceWarning, DataError, SettingsError, choices
 from mizzle.inference.choice import parse_method
 from mizzle.program.run import Model
 from mizzle.program.tracing import unwrap_builder
 from mizzle.settings import Settings
+
+if TYPE_CHECKING:
+    from mizzle.emulators.calibration import Calibration
 
 
 class InferenceTable(Settings):
@@ -37,14 +44,25 @@ class InferenceTable(Settings):
 
 class RunFile(BaseRunFile):
     code_keys: ClassVar[tuple[str, ...]] = ("model.name", "inference.guide")
+    path_keys: ClassVar[tuple[str, ...]] = (*BaseRunFile.path_keys, *PATH_KEYS, "next_runs.path")
 
-    model: ModelTable
+    model: ModelTable | None = None
     observations: ObservationsTable = Field(default_factory=ObservationsTable)
     priors: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    # These two are for a model that is a Dynamics.
+    # These are for a model that is a Dynamics.
     parameters: dict[str, float] = Field(default_factory=dict)
     trajectory: TrajectoryTable = Field(default_factory=TrajectoryTable)
+    statistics: StatisticsTable | None = None
+    # These take the place of a model, to calibrate through an emulator.
+    ensemble: EnsembleTable | None = None
+    emulator: EmulatorTable = Field(default_factory=EmulatorTable)
+    error: dict[str, Any] = Field(default_factory=dict)
+    discrepancy: dict[str, Any] = Field(default_factory=dict)
+    next_runs: emulated.NextRunsTable | None = None
     inference: InferenceTable = Field(default_factory=InferenceTable)
+
+
+_EMULATED = {"ensemble", "emulator", "error", "discrepancy", "next_runs"}
 
 
 def run(run_file: RunFile, output: Path, *, progress: bool) -> None:
@@ -55,10 +73,19 @@ def run(run_file: RunFile, output: Path, *, progress: bool) -> None:
     method = parse_method(options.method, settings)
     run_file.observations.check_output(output)
 
-    model = _build_model(run_file, read_priors(run_file.priors))
+    priors, given = read_priors(run_file.priors), run_file.model_fields_set
+    calibration = None
+    if run_file.model is None:
+        calibration = _through_emulator(run_file, priors, output, progress=progress)
+        infer = calibration.infer
+    elif extra := sorted(given & _EMULATED):
+        raise SettingsError(f"[{extra[0]}] is for calibration through an emulator, not a [model].")
+    elif {"statistics", "trajectory"} <= given:
+        raise SettingsError("Give [statistics] or [trajectory], not both.")
+    else:
+        infer = functools.partial(mz.infer, _build_model(run_file, run_file.model, priors))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        fit = mz.infer(
-            model,
+        fit = infer(
             method,
             seed=options.seed,
             device=options.device,
@@ -70,24 +97,51 @@ def run(run_file: RunFile, output: Path, *, progress: bool) -> None:
         table = mz.summary(fit)
     print(table.to_string(float_format="{:.5g}".format, max_rows=60, na_rep="-"))
     print(f"Wrote {output} (method {fit.attrs['method']}, seed {fit.attrs['seed']}).", flush=True)
+    if calibration and run_file.next_runs:
+        run_file.next_runs.write(calibration, fit)
     if fit.attrs["problems"]:
         print(
             f"\nWARNING: this fit should not be trusted.\n{fit.attrs['problems']}", file=sys.stderr
         )
 
 
-def _build_model(run_file: RunFile, priors: dict[str, dist.Distribution]) -> Model:
+def _through_emulator(
+    run_file: RunFile, priors: dict[str, dist.Distribution], output: Path, *, progress: bool
+) -> "Calibration":
+    if not run_file.model_fields_set & {"ensemble", "emulator"}:
+        raise SettingsError(
+            "The run file needs the setting 'model', or an [ensemble] or [emulator]."
+        )
+    inputs = emulated.input_files(run_file.ensemble, run_file.emulator)
+    require_unused(output, inputs)
+    if run_file.next_runs:
+        run_file.observations.check_output(Path(run_file.next_runs.path))
+        require_unused(Path(run_file.next_runs.path), [*inputs, output])
+    return emulated.build(
+        run_file.ensemble,
+        run_file.emulator,
+        run_file.observations,
+        {**priors, **run_file.parameters},
+        {"error": run_file.error, "discrepancy": run_file.discrepancy},
+        progress=progress,
+    )
+
+
+def _build_model(
+    run_file: RunFile, named: ModelTable, priors: dict[str, dist.Distribution]
+) -> Model:
     """Bind the options and the data. A function that returns a model stands for that model."""
-    table, function = run_file.observations, find_function(run_file.model.name)
+    table, function = run_file.observations, find_function(named.name)
     takes = inspect.signature(function).parameters
     needs_files = "observations" in takes or table.sites or table.variables
     observations = table.open() if table.files or needs_files else None
-    model: Model = bind(function, run_file.model, observations=observations, priors=priors)
+    model: Model = bind(function, named, observations=observations, priors=priors)
     built = unwrap_builder(model)
     if isinstance(built, Dynamics):
         data = table.open() if observations is None else observations
         renamed = {site: _variable(data, name) for site, name in table.sites.items()}
-        model = run_file.trajectory.model(built, data.assign(renamed), run_file.parameters)
+        fitted_to = run_file.statistics or run_file.trajectory
+        model = fitted_to.model(built, data.assign(renamed), run_file.parameters)
     else:
         model = mz.condition(built, table.values) if table.values else built
         if observations is not None and table.sites:

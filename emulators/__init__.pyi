@@ -3,6 +3,7 @@ from .designs import Simulation as Simulation
 from .designs import latin_hypercube as latin_hypercube
 from .designs import sobol_design as sobol_design
 from .emulator import ExtrapolationWarning as ExtrapolationWarning
+from .files import open_ensemble as open_ensemble
 from .gaussian_process import GaussianProcess as GaussianProcess
 from .history import HistoryMatch as HistoryMatch
 from .kernels import Kernel as Kernel
@@ -10,6 +11,7 @@ from .kernels import Matern as Matern
 from .kernels import SquaredExponential as SquaredExponential
 from .sensitivity import main_effects as main_effects
 from .sensitivity import sobol_indices as sobol_indices
+from .sequential import calibrate_emulate_sample as calibrate_emulate_sample
 from .uncertainty import Error as Error
 from .validation import Validation as Validation
 from .validation import validate as validate

@@ -31,6 +31,37 @@ def in_units_of(given: Any, frame: xr.DataArray, what: str, *, difference: bool 
     return given.copy(data=convert(values, str(theirs), str(ours), what, difference=difference))
 
 
+def _same_turn(given: xr.DataArray, frame: xr.DataArray) -> xr.DataArray:
+    """`given` with its longitudes in the 360 degrees that start at the frame's first."""
+    for dim in frame.indexes.keys() & given.indexes.keys():
+        if is_longitude(frame[dim]):
+            turns = np.floor((given[dim].to_numpy() - float(frame[dim].min()) + 1e-3) / 360)
+            given = given.assign_coords({dim: given[dim].to_numpy() - 360 * turns})
+    return given
+
+
+def on_another_grid(given: xr.DataArray, frame: xr.DataArray) -> bool:
+    """Whether both have coordinates, and picking cells by label cannot make one into the other."""
+    numbered = [d for d, labels in frame.indexes.items() if labels.inferred_type != "string"]
+    if not numbered or not given.coords or not given.ndim:
+        return False
+    if {d for d, size in given.sizes.items() if size > 1 or d in frame.dims} != set(frame.dims):
+        return True
+    given = _same_turn(given, frame)
+    for dim in (dim for dim in numbered if dim in given.indexes):
+        ours, theirs = frame.indexes[dim], given.indexes[dim]
+        if ours.dtype.kind in "fiu" and theirs.dtype.kind in "fiu":
+            ours, theirs = (pd.Index(np.asarray(x, np.float32)) for x in (ours, theirs))
+        shared = np.sort(np.flatnonzero(theirs.sort_values().isin(ours)))
+        # Every second cell of a map is a coarser grid, whose values are means over more.
+        is_map = is_latitude(frame[dim]) or is_longitude(frame[dim])
+        steps = np.diff(np.flatnonzero(ours.sort_values().isin(theirs)))
+        inside = len(shared) and len(shared) == shared[-1] - shared[0] + 1
+        if not inside or len(shared) < min(len(theirs), 2) or (is_map and (steps > 1).sum() > 1):
+            return True
+    return False
+
+
 def spread_over(
     given: Any, frame: xr.DataArray, what: str, *, repeat: bool = True
 ) -> NDArray[np.float64]:
@@ -58,10 +89,7 @@ def spread_over(
             f"{what} has the dimensions {given.dims}, and the output has {frame.dims}. Rename "
             "them, or relate the two with an observation operator."
         )
-    for dim in dims:
-        if dim in frame.indexes and dim in given.indexes and is_longitude(frame[dim]):
-            turns = np.floor((given[dim].to_numpy() - float(frame[dim].min()) + 1e-3) / 360)
-            given = given.assign_coords({dim: given[dim].to_numpy() - 360 * turns})
+    given = _same_turn(given, frame)
     axes = Axes()
     axes.declare({d: frame[d] if d in frame.indexes else frame.sizes[d] for d in dims}, what)
     values = axes.align(given, dims, what, gaps=True)

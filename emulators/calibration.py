@@ -16,7 +16,7 @@ from mizzle.emulators.designs import require_count
 from mizzle.emulators.distribution import Emulated, Likelihood
 from mizzle.emulators.emulator import fitted
 from mizzle.emulators.learning import spread_rows
-from mizzle.emulators.observed import comparisons, grouped, read_observations
+from mizzle.emulators.observed import comparisons, facing, grouped, read_observations
 from mizzle.emulators.priors import GivenPriors, Priors
 from mizzle.emulators.tables import frame_of
 from mizzle.errors import ConvergenceWarning, DataError, listing
@@ -34,7 +34,8 @@ class Calibration:
     Observations are matched to outputs by name and by label. A parameter with no entry in `priors`
     is uniform over the range of the runs. `error` and `discrepancy` are each a standard deviation,
     a covariance matrix or an `Error`, or a mapping from outputs' names to those. `operators` maps
-    an output's name to an observation operator.
+    an output's name to an observation operator; without one, observations on another grid get
+    `to_observations`.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class Calibration:
         discrepancy: Any = None,
         operators: Mapping[str, Callable[..., Any]] | None = None,
     ) -> None:
-        self.emulator = fitted(emulator).observed_by(operators or {})
+        self.emulator = facing(fitted(emulator), observations, operators)
         self.priors = Priors.of(priors, self.emulator.inputs)
         self._given = observations, error, discrepancy
         self._placed: dict[torch.device, tuple[Likelihood, Tensor]] = {}

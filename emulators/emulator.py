@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 import xarray as xr
 from numpy.typing import NDArray
@@ -133,9 +132,7 @@ class Emulator:
         """The table's rows as tensors, which share its memory on the CPU."""
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             # pandas hands out arrays that are read-only, and nothing here writes to them.
-            values = torch.from_numpy(
-                np.asarray(table.values) if min(table.values.strides) >= 0 else table.values.copy()
-            )
+            values = torch.from_numpy(table.values)
         return list(values.split(2**15 if self.device.type == "cpu" else 2**19))
 
     def outside(self, table: Table) -> Tensor:
@@ -150,7 +147,7 @@ class Emulator:
                 f"{count:,} of {len(outside):,} points lie outside the design, in "
                 f"{listing(names, 8)}. No run supports those predictions; `outside` says which.",
                 ExtrapolationWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
 
     @torch.no_grad()
@@ -172,7 +169,7 @@ class Emulator:
                 if spread:
                     place[1] = output.variance(deviation[:, output.columns], root).sqrt()
             start += len(rows)
-        return [self._label(result.split(sizes, -1), table, table.frame) for result in results]
+        return [self._label(result, table, table.frame) for result in results]
 
     @torch.no_grad()
     def sample(self, parameters: Any, draws: int, seed: int | None) -> Any:
@@ -197,11 +194,13 @@ class Emulator:
             columns = self.regression.predictor.sample(unit, columns @ root.T)
         samples = [output.draw(columns[..., output.columns], normal) for output in self.outputs]
         frame = frame_of({"sample": draws, **table.frame.sizes}, table.frame.coords)
-        return self._label(samples, table, frame)
+        return self._label(torch.cat(samples, -1).cpu(), table, frame)
 
-    def _label(self, parts: Sequence[Tensor], table: Table, frame: xr.DataArray) -> Any:
+    def _label(self, cells: Tensor, table: Table, frame: xr.DataArray) -> Any:
+        """`cells` has all the outputs' end to end on its last axis."""
+        parts = cells.split([len(output.offset) for output in self.outputs], -1)
         arrays = {o.name: o.label(part, frame) for o, part in zip(self.outputs, parts, strict=True)}
-        return self.container.wrap(arrays, table, frame.ndim - table.frame.ndim)
+        return self.container.wrap(arrays, cells.numpy(), table)
 
     def _require_room(self, rows: int) -> None:
         needed = 8 * rows * sum(len(output.offset) for output in self.outputs)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import NDArray
 
 from mizzle.emulators.tables import Table, as_numbers, matching_rows
 from mizzle.errors import DataError, listing
@@ -26,20 +27,16 @@ class Container:
     # A pandas object's own column labels or name.
     labels: tuple[Any, ...] = ()
 
-    def wrap(self, arrays: Mapping[str, xr.DataArray], table: Table, leading: int = 0) -> Any:
-        """`arrays` have `leading` dimensions of their own, then the table's, then an output's."""
+    def wrap(self, arrays: Mapping[str, xr.DataArray], values: NDArray[Any], table: Table) -> Any:
+        """`values` holds all of `arrays`, by any draws, then by point, then by cell."""
         first = next(iter(arrays.values()))
         if self.kind == "array":
-            shape = first.shape
-            cells = shape[leading + table.frame.ndim :]
-            return first.to_numpy().reshape(*shape[:leading], len(table.values), *cells)
+            cells = first.shape[values.ndim - 2 + table.frame.ndim :]
+            return values.reshape(*values.shape[:-1], *cells)
         if self.kind == "DataArray":
             return first.rename(self.labels[0])
-        if self.kind == "Dataset" or leading or table.frame.ndim > 1:
+        if self.kind == "Dataset" or values.ndim > 2 or table.frame.ndim > 1:
             return first if self.kind == "Series" else xr.Dataset(arrays)
-        values = np.hstack(
-            [a.to_numpy().reshape(len(table.values), -1 if a.size else 1) for a in arrays.values()]
-        )
         if self.kind == "Series":
             return pd.Series(values[:, 0], table.index, name=self.labels[0])
         frame = pd.DataFrame(values, table.index, pd.Index(self.labels), copy=False)

@@ -18,7 +18,7 @@ from mizzle.emulators.covariance import in_cache
 from mizzle.emulators.designs import farthest_apart, latin_points, require_count
 from mizzle.emulators.distribution import Likelihood
 from mizzle.emulators.emulator import Emulator, fitted
-from mizzle.emulators.observed import comparisons, grouped, read_observations
+from mizzle.emulators.observed import comparisons, facing, grouped, read_observations
 from mizzle.emulators.priors import GivenPriors, Priors
 from mizzle.errors import DataError, SettingsError
 from mizzle.execution.random import Key
@@ -91,7 +91,8 @@ class HistoryMatch:
         """A new match that rules out all that this one does, and what `emulator` does."""
         inner = fitted(emulator)
         names = {output.name for output in inner.outputs}
-        inner = inner.observed_by({k: v for k, v in self._operators.items() if k in names})
+        operators = {name: op for name, op in self._operators.items() if name in names}
+        inner = facing(inner, self._observations, operators)
         if self.waves and set(inner.inputs.names) - set(self.waves[0].emulator.inputs.names):
             raise DataError("A later wave cannot have parameters that the first did not.")
         observed = grouped(inner, read_observations(inner, self._observations), *self._errors)

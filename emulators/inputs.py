@@ -13,7 +13,7 @@ from torch import Tensor
 from mizzle.emulators import warping
 from mizzle.emulators.covariance import in_cache
 from mizzle.emulators.kernels import Kernel
-from mizzle.emulators.tables import Table, read_parameters
+from mizzle.emulators.tables import Table, read_parameters, tensor_of
 from mizzle.errors import DataError, SettingsError, choices
 from mizzle.execution.tensors import Placement, as_tensor
 from mizzle.io.units import convert
@@ -37,7 +37,7 @@ class Inputs:
     @classmethod
     def of(cls, table: Table, device: torch.device, *, simplify: bool) -> "Inputs":
         """With `simplify`, constant and tied parameters are kept from the kernel."""
-        design = torch.tensor(table.values, device=device)
+        design = tensor_of(table.values, device)
         count = design.shape[1]
         names = table.names or tuple(f"x{column}" for column in range(count))
         source = torch.arange(count, device=device)

@@ -10,13 +10,14 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from mizzle.emulators.alignment import in_units_of, spread_over
+from mizzle.emulators.alignment import in_units_of, on_another_grid, spread_over
 from mizzle.emulators.comparison import Comparison
 from mizzle.emulators.emulator import Emulator
 from mizzle.emulators.ensemble import OUTPUT, UNNAMED
 from mizzle.emulators.outputs import Output, stacked
+from mizzle.emulators.tables import frame_of
 from mizzle.emulators.uncertainty import Spread, as_error, resolve
-from mizzle.errors import DataError, SettingsError, choices, listing
+from mizzle.errors import DataError, SettingsError, listing
 from mizzle.io.units import is_difference
 
 logger = logging.getLogger(__name__)
@@ -44,8 +45,7 @@ def _by_name(emulator: Emulator, data: Any) -> Mapping[Any, Any] | None:
     return {emulator.output(name).name: value for name, value in data.items()}
 
 
-def read_observations(emulator: Emulator, data: Any) -> dict[Output, Tensor]:
-    """The observed value of each cell, or NaN, for each output that has some."""
+def _observations_by_name(emulator: Emulator, data: Any) -> Mapping[Any, Any]:
     outputs, named = emulator.outputs, _by_name(emulator, data)
     if named is None and len(outputs) == 1:
         named = {outputs[0].name: data}
@@ -55,9 +55,27 @@ def read_observations(emulator: Emulator, data: Any) -> dict[Output, Tensor]:
         if isinstance(data, pd.Series) and not isinstance(data.index, pd.RangeIndex):
             emulator.output(data.index[0])
         named = dict(zip((output.name for output in outputs), data, strict=True))
-    observed = {}
-    for output in (output for output in outputs if output.name in (named or {})):
-        assert named is not None
+    return named or {}
+
+
+def facing(emulator: Emulator, data: Any, operators: Mapping[str, Any] | None) -> Emulator:
+    """The emulator as the observations see it: through `operators`, or else those that fit."""
+    emulator, automatic = emulator.observed_by(operators or {}), {}
+    for name, given in _observations_by_name(emulator, data).items():
+        output = emulator.output(name)
+        if isinstance(given, xr.DataArray) and on_another_grid(given, output.frame):
+            from mizzle.operators import to_observations
+
+            known = output.label(output.offset, frame_of({})).notnull()
+            automatic[name] = to_observations(output.frame, given, mask=known)
+            logger.warning("%s is averaged or interpolated to the observations' coordinates.", name)
+    return emulator.observed_by(automatic)
+
+
+def read_observations(emulator: Emulator, data: Any) -> dict[Output, Tensor]:
+    """The observed value of each cell, or NaN, for each output that has some."""
+    outputs, named, observed = emulator.outputs, _observations_by_name(emulator, data), {}
+    for output in (output for output in outputs if output.name in named):
         what, given = f"The observed {output.name}", named[output.name]
         relative = isinstance(given, xr.DataArray) and is_difference(given.name, given.attrs)
         given = in_units_of(given, output.frame, what, difference=relative)
@@ -71,7 +89,7 @@ def read_observations(emulator: Emulator, data: Any) -> dict[Output, Tensor]:
     if not observed:
         raise DataError(
             "None of the observations is of an output that the emulator predicts. Give them by "
-            f"name. {choices('', [o.name for o in outputs if o.name not in emulator.skipped])}"
+            f"name: {listing(o.name for o in outputs if o.name not in emulator.skipped)}."
         )
     return observed
 

@@ -17,7 +17,7 @@ from mizzle.emulators.alignment import is_latitude, spread_over
 from mizzle.emulators.covariance import in_cache
 from mizzle.emulators.ensemble import MOST_COLUMNS, OUTPUT
 from mizzle.emulators.options import MIN_RUNS, Options
-from mizzle.emulators.tables import as_numbers, frame_of
+from mizzle.emulators.tables import as_numbers, frame_of, tensor_of
 from mizzle.errors import DataError, ModelError
 from mizzle.execution.simulators import RUN
 
@@ -78,7 +78,11 @@ class Output:
         return (values - values.nanmean(0)).square().nanmean(0).sqrt().nan_to_num(0.0)
 
     def values(self, columns: Tensor) -> Tensor:
-        return self.offset + columns @ self.basis.T
+        return self._masked(self.offset + columns @ self.basis.T)
+
+    def _masked(self, cells: Tensor) -> Tensor:
+        """Filling, unlike adding NaN, keeps NaN out of the gradient."""
+        return cells.masked_fill(self.offset.isnan(), math.nan)
 
     def draw(self, columns: Tensor, normal: Callable[[int], Tensor]) -> Tensor:
         """`values` with a draw of the truncation error, from standard `normal` ones by size."""
@@ -89,14 +93,14 @@ class Output:
     def variance(self, deviations: Tensor, root: Tensor) -> Tensor:
         """Of each cell. `root` is a factor of the correlation between our columns' errors."""
         if self.separate:
-            return deviations.square() @ self.basis.square().T + 0 * self.offset
+            return self._masked(deviations.square() @ self.basis.square().T)
         rows = deviations.reshape(math.prod(deviations.shape[:-1]), -1)
         parts = [
             (self.basis @ (rows[block, :, None] * root)).square().sum(-1)
             for block in in_cache(len(rows), self.basis.numel(), rows.device)
         ]
-        left = self.truncation[0].square().sum(1) + self.truncation[1] + 0 * self.offset
-        return (torch.cat(parts) + left).view(*deviations.shape[:-1], len(left))
+        left = self.truncation[0].square().sum(1) + self.truncation[1]
+        return self._masked(torch.cat(parts) + left).view((*deviations.shape[:-1], len(left)))
 
     def label(self, values: Tensor, leading: xr.DataArray) -> xr.DataArray:
         """`values`, whose last axis is the cells, with the dimensions of `leading` before ours."""
@@ -155,9 +159,7 @@ class Encoded(NamedTuple):
 
 
 def cells_of(runs: xr.DataArray, device: torch.device) -> Tensor:
-    return torch.tensor(
-        runs.to_numpy().reshape(len(runs), math.prod(runs.shape[1:])), device=device
-    )
+    return tensor_of(runs.to_numpy(), device).view(len(runs), math.prod(runs.shape[1:]))
 
 
 def varies(values: Tensor) -> Tensor:

@@ -95,6 +95,7 @@ class _Folded(torch.autograd.Function):
 class Regression:
     hyperparameters: Hyperparameters
     predictor: Predictor
+    alone: Tensor
     # Of the runs `checked`, each as predicted from the others: by run and output, NaN in gaps.
     checked: Tensor
     left_out_mean: Tensor
@@ -145,6 +146,7 @@ def regress(
     return Regression(
         chosen,
         predictor,
+        alone,
         left_out.rows,
         mean,
         deviation,
@@ -162,7 +164,9 @@ def _inflation(
     ratio = ratio.clamp(min=1e-4)
     wary = torch.maximum(ratio, ratio.sqrt())
     expected, deviation = warp.moments(mean, wary * left_out.variance.T)
-    reach = ((values - expected) / deviation).abs().nanquantile(0.95, dim=0).nan_to_num(0.0)
+    # A new run is one more among those at hand.
+    level = min(0.95 * (1 + 1 / len(values)), 1.0)
+    reach = ((values - expected) / deviation).abs().nanquantile(level, dim=0).nan_to_num(0.0)
     return torch.where(alone, wary * (reach / 1.96).clamp(1, 2).square(), ratio)
 
 

@@ -19,8 +19,8 @@ from mizzle.emulators.inputs import Inputs
 from mizzle.emulators.learning import Hyperparameters
 from mizzle.emulators.options import Options
 from mizzle.emulators.output_warp import OutputWarp
-from mizzle.emulators.outputs import Output, alone, cell_weights
-from mizzle.emulators.regression import regress
+from mizzle.emulators.outputs import Output, cell_weights
+from mizzle.emulators.regression import Regression, regress
 from mizzle.errors import DataError
 from mizzle.execution.simulators import RUN
 from mizzle.execution.tensors import Placement
@@ -39,7 +39,8 @@ def _variables(**arrays: tuple[str, Tensor | None]) -> dict[str, Any]:
     }
 
 
-def _process_group(chosen: Hyperparameters) -> xr.Dataset:
+def _process_group(regression: Regression) -> xr.Dataset:
+    chosen = regression.hyperparameters
     warp = {f"warp_{f.name}": ("column", getattr(chosen.warp, f.name)) for f in fields(chosen.warp)}
     return xr.Dataset(
         _variables(
@@ -48,6 +49,7 @@ def _process_group(chosen: Hyperparameters) -> xr.Dataset:
             variances=("column term", chosen.covariance.variances),
             noise=("column", chosen.noise),
             optimism=("column", chosen.optimism),
+            alone=("column", regression.alone),
             **warp,
         )
     )
@@ -112,11 +114,11 @@ def to_tree(emulator: Emulator) -> xr.DataTree:
         **{f"output_{i}": _output_group(o, emulator) for i, o in enumerate(emulator.outputs)},
     }
     if emulator.regression is not None:
-        groups["processes"] = _process_group(emulator.regression.hyperparameters)
+        groups["processes"] = _process_group(emulator.regression)
     if emulator.failures is not None:
         failures = emulator.failures
         link = _variables(link=("link_term", failures.link))
-        groups["failures"] = _process_group(failures.regression.hyperparameters).assign(link)
+        groups["failures"] = _process_group(failures.regression).assign(link)
         groups["failures"].attrs["predictable"] = int(failures.predictable)
     return xr.DataTree.from_dict(groups)
 
@@ -178,7 +180,9 @@ def _from_tree(tree: xr.DataTree, device: torch.device) -> Emulator:
     regression, failures = None, None
     if "processes" in tree:
         chosen = hyperparameters(tree["processes"], options)
-        regression = regress(unit[used], values, deviations, chosen, options, alone(outputs))
+        regression = regress(
+            unit[used], values, deviations, chosen, options, read(tree["processes"], "alone")
+        )
     if "failures" in tree:
         group, plain = tree["failures"], failure_options(options)
         process = failure_process(unit, failed, plain, hyperparameters(group, plain))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 import xarray as xr
 from numpy.typing import NDArray
 from torch import Tensor
@@ -41,10 +42,17 @@ def as_numbers(data: Any, what: str) -> NDArray[np.float64]:
         data = data.detach().cpu().numpy()
     try:
         if isinstance(data, pd.DataFrame | pd.Series):
-            return data.to_numpy(np.float64, na_value=np.nan)
-        return data if type(data) is np.ndarray and data.dtype == np.float64 else as_floats(data)
+            data = data.to_numpy(np.float64, na_value=np.nan)
+        # torch cannot share an array that runs backwards.
+        usable = type(data) is np.ndarray and min(data.strides, default=0) >= 0
+        return data if usable and data.dtype == np.float64 else as_floats(data)
     except (TypeError, ValueError) as error:
         raise DataError(f"{what} must hold numbers. {error}") from None
+
+
+def tensor_of(values: Any, device: torch.device) -> Tensor:
+    """A float64 copy, whatever the dtype of the model that is running."""
+    return torch.from_numpy(as_floats(values)).to(device)
 
 
 def frame_of(sizes: Mapping[Any, int], coords: Any = None) -> xr.DataArray:

@@ -15,7 +15,7 @@ from mizzle.dist.base import Distribution
 from mizzle.emulators.alignment import in_units_of, is_latitude, is_longitude, spread_over
 from mizzle.emulators.kernels import Matern
 from mizzle.emulators.outputs import Output
-from mizzle.emulators.tables import as_numbers
+from mizzle.emulators.tables import as_numbers, tensor_of
 from mizzle.errors import DataError, SettingsError, choices, listing
 
 MOST_DENSE_CELLS = 8000
@@ -89,7 +89,7 @@ def resolve(given: Any, output: Output, observed: Tensor | None, kind: str) -> S
         scale = torch.where(scale >= 0, scale, math.nan)
     else:
         scale = in_units_of(scale, output.frame, what, difference=True)
-        scale = like.new_tensor(spread_over(scale, output.frame, what)).flatten()
+        scale = tensor_of(spread_over(scale, output.frame, what), like.device).flatten()
         if (scale < 0).any() or scale.isinf().any() or not error.relative >= 0:
             raise SettingsError(f"{what} is a standard deviation: finite, and not negative.")
         if observed is not None and (scale.isnan() & (observed + like).isfinite()).any():
@@ -114,7 +114,7 @@ def _from_matrix(error: Error, output: Output, what: str) -> Spread:
         if lacking := [x for x in ours if x not in given.index or x not in given.columns]:
             raise DataError(f"{what} has no row and column for {listing(lacking, 5)}.")
         given = given.loc[ours, ours]
-    matrix = output.offset.new_tensor(as_numbers(given, what))
+    matrix = tensor_of(as_numbers(given, what), output.offset.device)
     if matrix.shape != (size, size):
         raise DataError(f"{what} must be {size} by {size}, not {tuple(matrix.shape)}.")
     scale = matrix.diagonal().sqrt()
@@ -156,7 +156,7 @@ def _by_distance(
             covered.add(name)
     columns += [xr.Variable(d, 1e3 * np.arange(frame.sizes[d])) for d in set(frame.dims) - covered]
     spread_out = [xr.Variable.set_dims(c, frame.sizes).values.ravel() for c in columns]
-    places = output.offset.new_tensor(np.stack(spread_out, 1))
+    places = tensor_of(np.stack(spread_out, 1), output.offset.device)
 
     def correlation(cells: Tensor) -> Tensor:
         mode = "donot_use_mm_for_euclid_dist"

@@ -1,5 +1,5 @@
 """Figures, as matplotlib `Figure` objects that need no display."""
 
-from mizzle.plots.posterior import marginals
+from mizzle.lazy import attach
 
-__all__ = ["marginals"]
+__getattr__, __dir__, __all__ = attach(__name__, __file__)

@@ -1,0 +1,115 @@
+"""Posteriors through an emulator, beside the truth and beside direct calibration.
+
+python benchmarks/emulated_calibration.py energy-balance | lorenz | clm5 ENSEMBLES [--cases N]
+"""
+
+import argparse
+import logging
+import os
+import warnings
+from pathlib import Path
+
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+import numpy as np
+import xarray as xr
+
+import mizzle as mz
+from mizzle import dist
+from mizzle.emulators import Calibration, GaussianProcess, Simulation, calibrate_emulate_sample
+from mizzle.models import EnergyBalance, TwoScaleLorenz96
+
+
+def compare(direct, result, names):
+    runs, calls = result.fit.attrs["simulator_runs"], direct.attrs["evaluations"]
+    print(f"Direct, by {direct.attrs['method']}: {calls:,} runs, {calls / runs:.0f} times {runs}.")
+    print("\n| Parameter | Direct | Emulated | Shift / sd | Ratio of sd |\n|---|---|---|---|---|")
+    for name in names:
+        (a, s), (b, t) = (
+            (float(f["posterior"][name].mean()), float(f["posterior"][name].std()))
+            for f in (direct, result.fit)
+        )
+        both = f"{a:.4g} ± {s:.2g} | {b:.4g} ± {t:.2g}"
+        print(f"| `{name}` | {both} | {(b - a) / s:+.2f} | {t / s:.2f} |")
+    print(direct.attrs["problems"], result.fit.attrs["problems"])
+
+
+def energy_balance(arguments):
+    """150 years of warming and heat uptake after CO2 is quadrupled, with six unknowns."""
+    dynamics, years = EnergyBalance(layers=2), np.arange(1.0, 151.0)
+    priors = {name: parameter.prior for name, parameter in dynamics.parameters.items()}
+    simulator = Simulation(dynamics, years, ["tas", "rndt"], options={"spin_up": 1.0})
+    truth = simulator.run({"feedback": [0.8], "efficacy": [1.4]}).isel(run=0, drop=True)
+    generator, error = np.random.default_rng(arguments.seed), {"tas": 0.1, "rndt": 0.3}
+    observed = {n: truth[n] + generator.normal(0, size, len(years)) for n, size in error.items()}
+
+    def model():
+        response = dynamics.response(dynamics.sample_parameters(*priors), years)
+        for name, size in error.items():
+            mz.sample(name, dist.Normal(response[name], size), obs=observed[name].to_numpy())
+
+    options = {"seed": arguments.seed, "progress": False}
+    result = calibrate_emulate_sample(simulator, observed, priors, error=error, **options)
+    compare(mz.infer(model, **options), result, priors)
+
+
+def lorenz(arguments):
+    """Five time averages of both scales, with three unknowns."""
+    dynamics = TwoScaleLorenz96(8, fast_size=8, dt=0.005)
+    truth = {"forcing": 18.0, "coupling": 1.1, "amplitude_ratio": 9.0}
+    times = np.arange(0, 20, 0.05)
+    record = mz.simulate(
+        dynamics, times, params=truth, spin_up=2, variables=["x", "y"], seed=arguments.seed
+    )
+    model = mz.statistics_model(
+        dynamics, record, ["x", "x^2", "y", "y^2", "x*y"], spin_up=1, unknown=list(truth)
+    )
+    priors = {
+        "forcing": dist.Normal(20, 3),
+        "coupling": dist.LogNormal(0, 0.25),
+        "amplitude_ratio": dist.LogNormal(2.2, 0.2),
+    }
+    options = {"seed": arguments.seed, "progress": False}
+    result = calibrate_emulate_sample(
+        model, model.observed, priors, error=model.observed_covariance, runs=120, **options
+    )
+    compare(
+        mz.infer(mz.with_priors(model, priors), "eks", runs=4, ess=400, **options), result, priors
+    )
+
+
+def clm5(arguments):
+    """Each run of the second design as the observations of an emulator of the first."""
+    clm = xr.load_dataset(arguments.ensembles / "clm5_ppe.nc")
+    first, second = (clm.isel(member=clm["design"] == design) for design in (1, 2))
+    gp, names = GaussianProcess().fit(first["params"], first["gpp"]), clm["param"].to_numpy()
+    priors, method = dict.fromkeys(names, (0, 1)), mz.SMC(particles=512, runs=8, ess=150)
+    ends = []
+    for case in range(arguments.cases):
+        fit = Calibration(gp, second["gpp"][case], priors).infer(method, seed=case, progress=False)
+        ends.append([np.quantile(fit["posterior"][name], [0.05, 0.95]) for name in names])
+    (low, high), truth = np.moveaxis(ends, -1, 0), second["params"][: arguments.cases].to_numpy()
+    held = (low < truth) & (truth < high)
+    print(
+        "| Parameter | Truth inside the 90% interval | Its width over the prior's |\n|---|---|---|"
+    )
+    for name, share, width in zip(names, held.mean(0), (high - low).mean(0) / 0.9, strict=True):
+        print(f"| `{name}` | {share:.0%} | {width:.3f} |")
+    print(f"| All | {held.mean():.1%} | |")
+
+
+def main():
+    problems = {"energy-balance": energy_balance, "lorenz": lorenz, "clm5": clm5}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("problem", choices=problems)
+    parser.add_argument("ensembles", type=Path, nargs="?", help="the folder with clm5_ppe.nc")
+    parser.add_argument("--cases", type=int, default=30)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    problems[arguments.problem](arguments)
+
+
+if __name__ == "__main__":
+    main()
