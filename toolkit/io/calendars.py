@@ -30,6 +30,7 @@ _MICROSECONDS = {
     "week": 7 * 86400 * 10**6,
     "common_year": 365 * 86400 * 10**6,
 }
+_CALENDARS = {"360": "360_day", "365": "noleap", "366": "all_leap", "no_leap": "noleap"}
 _MONTHS = {"month": 1, "mon": 1, "year": 12, "yr": 12}
 _DIGITS = {"yyyymm": 6, "yyyymmdd": 8, "day as %y%m%d.%f": 8, "yyyymmddhh": 10, "yyyymmddhhmm": 12}
 _DIGITS |= {"yyyymmddhhmmss": 14, "month as %y%m.%f": 6}
@@ -57,6 +58,7 @@ def digit_units(values: NDArray[Any]) -> str | None:
 def decode_times(values: NDArray[Any], units: str, calendar: str, what: str) -> NDArray[Any]:
     """`values` as datetime64 where the calendar allows, and otherwise as cftime's dates."""
     calendar = calendar.strip().lower() or "standard"
+    calendar = _CALENDARS.get(calendar.removesuffix("s"), calendar.removesuffix("s"))
     known = np.asarray(values == values)
     numbers = values[known]
     try:
@@ -109,6 +111,8 @@ def _count_from_origin(numbers: NDArray[Any], units: str, calendar: str) -> NDAr
     step = since[1].lower()
     step = step if step in _MICROSECONDS else step.removesuffix("s")
     year, month, day = (int(part or 1) for part in origin.groups()[:3])
+    # Climatologies count from a year 0 that the standard calendar lacks.
+    calendar = STANDARD[2] if year == 0 and calendar in STANDARD else calendar
     hour, minute, second = (float(part or 0) for part in origin.groups()[3:6])
     zone = (3600 * int(origin[8] or 0) + 60 * int(origin[9] or 0)) * (-1 if origin[7] == "-" else 1)
     seconds = 3600 * hour + 60 * minute + second - zone
@@ -180,7 +184,4 @@ def _date(*parts: int, calendar: str) -> Any:
     kind = cftime._cftime.DATE_TYPES.get(calendar)
     if kind is None:
         raise ValueError("CF has no such calendar")
-    # Climatologies count from a year 0 that the standard calendar lacks.
-    if parts[0] == 0 and calendar in STANDARD:
-        return cftime.DatetimeProlepticGregorian(*parts)
     return kind(*parts)

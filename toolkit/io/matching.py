@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mizzle.errors import DataError
 from mizzle.io.names import find_name
 from mizzle.io.periods import DAY, YEARS, Times, counts_years
-from mizzle.io.roles import role_of
+from mizzle.io.roles import STATION_NAME, role_of
 from mizzle.io.units import convert, parse_units
 
 Attributes = Mapping[Any, Any]
@@ -51,6 +51,8 @@ def counterpart(name: str, attrs: Attributes, others: Mapping[Hashable, Attribut
     """The one of `others` that has this name or plays the same part."""
 
     def part(name: Hashable, attrs: Attributes) -> str | None:
+        if STATION_NAME.fullmatch(str(name)):
+            return "station"
         return "time" if str(name).lower() == "year" else role_of(name, attrs)
 
     wanted = part(name, attrs)

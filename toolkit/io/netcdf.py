@@ -24,9 +24,8 @@ from mizzle.io.formats import reading
 from mizzle.io.masking import decoded_dtype
 from mizzle.io.names import find_name
 from mizzle.io.options import Options
-from mizzle.io.points import STATION_NAME
 from mizzle.io.report import Report
-from mizzle.io.roles import role_of
+from mizzle.io.roles import STATION_NAME, role_of
 from mizzle.io.selection import chosen
 
 _LINKS = ("coordinates", "bounds", "climatology", "grid_mapping", "cell_measures")

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from mizzle.errors import DataError
 from mizzle.io.contents import Contents, new_variable
 from mizzle.io.report import Report
+from mizzle.io.roles import STATION_NAME
 from mizzle.io.times import holds_dates
 from mizzle.io.units import convert, parse_units
 
@@ -21,7 +22,6 @@ STATION = "station"
 LEAST_FILLED = 0.05
 SMALL_ARRAY = 10_000
 
-STATION_NAME = re.compile(r"(station|stn|site)[ _]?(id|name|code)?|id|wmo_?id", re.IGNORECASE)
 _REMARK = re.compile(r"remark|comment|note|flag|source|status", re.IGNORECASE)
 
 
@@ -67,6 +67,8 @@ def tidy_points(contents: Contents, report: Report) -> None:
         )
     if label is not None and series:
         arrange(contents, dim, [time, label], [], report)
+        if label in contents.sizes and STATION not in contents.variables:
+            contents.rename(label, STATION)
 
 
 def drop_impossible(contents: Contents, dim: str, report: Report) -> None:

@@ -28,6 +28,7 @@ _NAMES: dict[str, Role] = {
     "xc?|x_?coord|rlon|easting|west_east": "x",
     "[pz]?lev(el)?|pressure_level|isobaric.*|depth|height|alt(itude)?|elev(ation)?|z": "level",
 }
+STATION_NAME = re.compile(r"(station|stn|site)[ _]?(id|name|code)?|id|wmo_?id", re.IGNORECASE)
 _AXES: dict[str, Role] = {"T": "time", "Z": "level", "Y": "y", "X": "x"}
 
 

@@ -1,21 +1,22 @@
 """Results on disk: plain netCDF, replaced atomically."""
 
 import contextlib
+import functools
 import json
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 import xarray as xr
 
 import mizzle
 from mizzle.errors import DataError
+from mizzle.io.conventions import for_writing, restored
 from mizzle.io.formats import NETCDF_LOCK, reading
 from mizzle.io.paths import PathLike, check_writable
 
@@ -35,10 +36,14 @@ FORMAT_VERSION = 1
 
 def provenance() -> dict[str, str]:
     """When a result was made, and by which versions."""
-    versions = {
-        f"{module.__name__}_version": str(module.__version__) for module in (mizzle, torch, np, xr)
-    }
+    versions = {"mizzle_version": mizzle.__version__, **_library_versions()}
     return {"created_at": datetime.now(UTC).isoformat(timespec="seconds"), **versions}
+
+
+@functools.cache
+def _library_versions() -> dict[str, str]:
+    # From the packages' records, since importing torch to ask would take longer than most saves.
+    return {f"{name}_version": metadata.version(name) for name in ("torch", "numpy", "xarray")}
 
 
 def save(result: xr.DataTree | xr.Dataset, path: PathLike) -> None:
@@ -46,11 +51,15 @@ def save(result: xr.DataTree | xr.Dataset, path: PathLike) -> None:
     if not isinstance(result, xr.DataTree | xr.Dataset):
         raise DataError(f"save takes a DataTree or a Dataset, not a {type(result).__name__}.")
     tree = result if isinstance(result, xr.DataTree) else xr.DataTree(result)
-    # An input's packing would round the values that were derived from it.
-    groups = {
-        node.relative_to(tree): node.to_dataset(inherit=node is tree).drop_encoding()
-        for node in tree.subtree
+    made = {**provenance(), **tree.attrs}
+    described = {
+        "title": Path(path).stem,
+        "history": f"{made['created_at']}: made by mizzle {made['mizzle_version']}",
     }
+    groups, changes = {}, {}
+    for node in tree.subtree:
+        name, dataset = node.relative_to(tree), node.to_dataset(inherit=node is tree)
+        groups[name], changes[name] = for_writing(dataset, described if node is tree else {})
     # Read back by CF's rules, numbers in "years since 1850" would turn into dates, or fail to.
     numbers = sorted(
         {
@@ -67,6 +76,7 @@ def save(result: xr.DataTree | xr.Dataset, path: PathLike) -> None:
         "mizzle_format": FORMAT_VERSION,
         "mizzle_container": type(result).__name__,
         "mizzle_numbers": json.dumps(numbers),
+        "mizzle_changes": json.dumps(changes, default=str, separators=(",", ":")),
     }
     with replacing(path) as temporary, NETCDF_LOCK:
         try:
@@ -92,6 +102,11 @@ def load(path: PathLike) -> Any:
         raise DataError(
             f"{path} has format version {version}, and this mizzle reads up to {FORMAT_VERSION}. "
             "Upgrade mizzle."
+        )
+    changes = json.loads(tree.attrs.pop("mizzle_changes", "{}"))
+    for node in tree.subtree:
+        node.dataset = restored(
+            node.to_dataset(inherit=False), changes.get(node.relative_to(tree), {})
         )
     return tree.to_dataset() if tree.attrs.pop("mizzle_container", None) == "Dataset" else tree
 

@@ -15,7 +15,7 @@ from mizzle.io.flags import apply_flags, find_flags
 from mizzle.io.options import Options
 from mizzle.io.points import ROW, arrange, drop_impossible
 from mizzle.io.report import Report
-from mizzle.io.roles import role_of
+from mizzle.io.roles import STATION_NAME, role_of
 from mizzle.io.tables import parse_table
 from mizzle.io.times import holds_dates
 
@@ -69,7 +69,7 @@ def read_table_contents(path: Path, options: Options, report: Report) -> Content
         contents.drop(name)
     for name in list(contents.coordinates):
         if (
-            contents.role(name) or _part(name) or name.lower() == "station"
+            contents.role(name) or _part(name) or STATION_NAME.fullmatch(name)
         ) and name.lower() not in contents.variables:
             contents.rename(name, name.lower())
     return contents

@@ -112,9 +112,10 @@ def _kind(cell: str, missing: frozenset[str] = MISSING) -> Kind | None:
 def _column_kinds(rows: list[Row], missing: frozenset[str]) -> list[Kind | None]:
     """What most cells of each column hold, judged on the last rows, which are not titles."""
     widths = Counter(len(row) for row in reversed(rows))
-    full = [row for row in rows if len(row) >= widths.most_common(1)[0][0]]
+    width = widths.most_common(1)[0][0] if rows else 0
+    full = [row[:width] for row in rows if len(row) >= width]
     kinds: list[Kind | None] = []
-    for column in itertools.zip_longest(*full[-20:], fillvalue=""):
+    for column in zip(*full[-20:], strict=True):
         found = Counter(_kind(cell, missing) for cell in column)
         typed = max(("number", "date"), key=lambda kind: found[kind])
         mostly = found[typed] and found[typed] * 3 >= found["text"]
@@ -134,7 +135,7 @@ def _header_lines(
         words = sum(_kind(cell, missing) == "text" for cell in cells)
         # pandas leaves its index without a name, and R leaves out the cell as well.
         named = sum(map(bool, cells)) + (
-            len(cells) > 1 and (not row[0] or len(row) == len(kinds) - 1)
+            len(cells) > 1 and (not row[0] or 1 < len(row) == len(kinds) - 1)
         )
         if labels and values > words:
             return labels

@@ -18,7 +18,7 @@ from mizzle.io.names import require_name, split_units
 from mizzle.io.options import Options, as_list
 from mizzle.io.paths import PathLike, require_file
 from mizzle.io.sentinels import find_sentinels
-from mizzle.io.table_layout import Layout, find_layout, split
+from mizzle.io.table_layout import Layout, find_layout
 
 MAX_TABLE_BYTES = 2**30
 IDENTIFIER = re.compile(
@@ -104,9 +104,10 @@ def _column_names(layout: Layout, file: Path) -> tuple[list[str], dict[str, str]
     """A name for each column, empty where it has none, and the units of those that state them."""
     headings = layout.headings
     if len(headings) == len(layout.kinds) - 1 and layout.kinds[-1] is not None:
-        first = split(next(line for line in layout.body.values() if line.strip()), layout.separator)
-        if first[0] != "1" and layout.kinds[0] != "text":
-            raise DataError(f"{file} has {len(headings)} names above {len(first)} columns.")
+        # R leaves out the name above its row names, which it quotes.
+        first = next(line for line in layout.body.values() if line.strip())
+        if not first.startswith('"'):
+            raise DataError(f"{file} has {len(headings)} names above {len(layout.kinds)} columns.")
         headings = ["", *headings]
     pairs = [split_units(heading) for heading in headings]
     shared = Counter(name for name, _ in pairs)
@@ -167,7 +168,6 @@ class _Body:
             na_values=[word for word in self.words if not cells.is_number(word)],
             keep_default_na=False,
             skipinitialspace=True,
-            float_precision="round_trip",
             low_memory=False,
         )
         if len(raw) != len(self.lines):
@@ -238,7 +238,7 @@ def _mask_codes(table: pd.DataFrame, codes: list[float], path: PathLike) -> None
 def _fit_rows(table: pd.DataFrame, layout: Layout, rows: int | None, file: Path) -> pd.DataFrame:
     """`table` counted from 0, with its empty rows if that gives it `rows` of them."""
     lone = len(layout.headings) == 1
-    lines = [n for n, line in layout.body.items() if lone or line.strip()]
+    lines = [n for n, line in layout.body.items() if lone or line.strip(" ")]
     if rows is not None and len(table) < rows <= len(lines) and lines[rows - 1] >= table.index[-1]:
         table = table.reindex(lines[:rows])
     elif empty := sorted({n for n in lines if n < table.index[-1]} - set(table.index)):

@@ -35,11 +35,8 @@ _PLAIN_NUMBER = {"unitless", "dimensionless", "none", "fraction", "-", "(0 - 1)"
 _SUPERSCRIPTS = str.maketrans("⁻¹²³\N{MINUS SIGN}", "-123-")
 
 
-@functools.lru_cache(maxsize=1024)
-def parse_units(text: str) -> Any:
-    """The cf_units Unit that `text` means, or None."""
-    import cf_units
-
+def udunits_spelling(text: str) -> str:
+    """`text` as UDUNITS, and so CF, needs it written."""
     spelling = text.strip().translate(_SUPERSCRIPTS)
     if spelling.lower() in _PLAIN_NUMBER:
         spelling = "1"
@@ -47,9 +44,17 @@ def parse_units(text: str) -> Any:
     spelling = re.sub(r"\b([kMGTP]?g|Gt) ?C(?![A-Za-z])", r"\1", spelling)
     for written, meant in _SPELLINGS.items():
         spelling = re.sub(rf"(?<![A-Za-z_°])(?:{written})(?![A-Za-z_])", meant, spelling)
+    return spelling
+
+
+@functools.lru_cache(maxsize=1024)
+def parse_units(text: str) -> Any:
+    """The cf_units Unit that `text` means, or None."""
+    import cf_units
+
     try:
         with cf_units.suppress_errors():
-            unit = cf_units.Unit(spelling)
+            unit = cf_units.Unit(udunits_spelling(text))
     except ValueError:
         return None
     return None if unit.is_unknown() or unit.is_no_unit() else unit
@@ -85,8 +90,8 @@ def convert(
 
 def is_difference(name: object, attrs: Mapping[Any, Any]) -> bool:
     """Whether a variable holds changes or spreads, of which 1 degC is 1 K."""
-    if stated := attrs.get("units_metadata"):
-        return "difference" in str(stated)
+    if (stated := str(attrs.get("units_metadata"))).endswith(("difference", "on_scale")):
+        return stated.endswith("difference")
     names = (name, attrs.get("standard_name"), attrs.get("long_name"))
     words = r"anom|difference|standard.(error|deviation)|uncertainty"
     return bool(re.search(words, " ".join(map(str, names)), re.IGNORECASE))

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import netCDF4
 import numpy as np
 import pytest
@@ -120,3 +123,56 @@ def test_one_file_for_each_forecast_step(tmp_path):
         for minute in (0, 5)
     }
     assert mz.open_observations(write(tmp_path, **steps))["rain"].dims == ("valid_time", "x")
+
+
+def test_files_in_other_units_and_axis_directions_join(tmp_path):
+    other = frame(5, units="m").isel(x=[1, 0])
+    other["rain"][:] = [0.002, 0.001]
+    rain = mz.open_observations(write(tmp_path, a=frame(0), b=other))["rain"]
+    assert rain.units == "mm" and rain[1].values.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("kind", ["NETCDF3_CLASSIC", "NETCDF3_64BIT_DATA", "NETCDF4"])
+@pytest.mark.parametrize("records", [None, 50])
+def test_a_file_that_is_cut_short_anywhere_is_named(tmp_path, kind, records):
+    with netCDF4.Dataset(tmp_path / "whole.nc", "w", format=kind) as file:
+        file.title = "odd"
+        file.createDimension("n", records)
+        for name, dtype in (("a", "i2"), ("b", "f8")):
+            file.createVariable(name, dtype, "n")[:] = np.arange(50)
+    whole = (tmp_path / "whole.nc").read_bytes()
+    assert mz.open_observations(tmp_path / "whole.nc")["b"][-1] == 49
+    for length in (5, 40, len(whole) // 2, len(whole) - 1):
+        (tmp_path / "cut.nc").write_bytes(whole[:length])
+        with pytest.raises(mz.DataError, match=r"cut\.nc.*truncated"):
+            mz.open_observations(tmp_path / "cut.nc")
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [(b"GRIB", "It is GRIB"), (b"<html>", "web page"), (b"hello", "not netCDF"), (b"", "empty")],
+)
+def test_a_file_that_is_not_netcdf_is_named(tmp_path, start, message):
+    (tmp_path / "file.nc").write_bytes(start * 100)
+    with pytest.raises(mz.DataError, match=rf"file\.nc.*{message}"):
+        mz.open_observations(tmp_path / "file.nc")
+
+
+def test_too_much_is_refused_from_the_headers_alone(tmp_path):
+    for name in "ab":
+        with netCDF4.Dataset(tmp_path / f"{name}.nc", "w") as file:
+            file.createDimension("n", 2**18)
+            file.createDimension("m", 2**18)
+            file.createVariable("huge", "f4", ("n", "m"), chunksizes=(64, 64))
+            file.createVariable("small", "f4", "n")
+    with pytest.raises(mz.DataError, match=r"a\.nc and 1 more would take 512 GiB.*`variables`"):
+        mz.open_observations(tmp_path / "*.nc")
+    assert mz.open_observations(tmp_path / "a.nc", "small").nbytes == 2**20
+
+
+def test_reading_does_not_import_torch(tmp_path):
+    code = (
+        "import sys, mizzle; mizzle.open_observations(sys.argv[1]); print('torch' in sys.modules)"
+    )
+    command = [sys.executable, "-c", code, write(tmp_path, a=frame(0))]
+    assert subprocess.check_output(command, text=True) == "False\n"
