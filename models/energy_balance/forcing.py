@@ -12,8 +12,9 @@ from torch import Tensor
 
 from mizzle import dist
 from mizzle.dynamics.declarations import Parameter, State
-from mizzle.errors import DataError, ModelError, SettingsError, choices, listing
+from mizzle.errors import DataError, ModelError, SettingsError, listing
 from mizzle.execution.tensors import as_floats
+from mizzle.io.names import find_name, require_name
 from mizzle.io.times import holds_dates
 from mizzle.io.units import convert
 from mizzle.models.energy_balance.modes import exactly
@@ -106,17 +107,16 @@ class Forcing:
 
 def annual_table(data: xr.Dataset, names: Sequence[str], owner: str) -> xr.Dataset:
     """The variables `names` along one increasing dimension, `year`. Dates become decimal years."""
-    for name in names:
-        if name not in data.data_vars:
-            raise DataError(f"{owner} has no variable {name!r}. {choices(name, data.data_vars)}")
-    table = data[list(names)].squeeze()
+    found = {name: require_name(name, data.data_vars, "variable", owner.lower()) for name in names}
+    table = xr.Dataset({name: data[own] for name, own in found.items()}).squeeze()
     if len(table.dims) != 1 or any(array.ndim != 1 for array in table.values()):
         raise DataError(
             f"{owner} must be one series along years, but has the dimensions {dict(table.sizes)}. "
             "Select one run, and average it over the globe."
         )
     (dim,) = table.dims
-    label = next((name for name in ("year", dim, "time") if name in data.variables), None)
+    labels = (find_name(str(name), data.variables) for name in ("year", dim, "time"))
+    label = next(filter(None, labels), None)
     axis = None if label is None else data[label].squeeze()
     if axis is None or axis.dims != (dim,) or not (holds_dates(axis) or axis.dtype.kind in "fiu"):
         raise DataError(f"{owner} needs a coordinate `year`, of numbers or dates, along {dim!r}.")

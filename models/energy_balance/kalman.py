@@ -9,6 +9,7 @@ products of small matrices are long elementwise loops, and not many short calls 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,8 +70,7 @@ def log_likelihood(
     parts = (transition, 3), (noise, 3), (error, 1), (series, 2)
     batch = np.broadcast_shapes(*(part.shape[:-own] for part, own in parts))
     whole = (part.expand(*batch, *part.shape[-own:]) for part, own in parts)
-    value: Tensor = _InBlocks.apply(schedule, torch.is_grad_enabled(), *whole)[0]
-    return value
+    return _in_blocks(schedule, torch.is_grad_enabled(), *whole)[0]
 
 
 class _InBlocks(torch.autograd.Function):
@@ -113,8 +113,11 @@ class _InBlocks(torch.autograd.Function):
             part.expand(info.batch_size, *part.shape) if axis is None else part.movedim(axis, 0)
             for part, axis in zip(arguments[2:], in_dims[2:], strict=True)
         )
-        outputs = _InBlocks.apply(*arguments[:2], *whole)
+        outputs = _in_blocks(*arguments[:2], *whole)
         return outputs, (0,) * len(outputs)
+
+
+_in_blocks: Callable[..., tuple[Tensor, ...]] = _InBlocks.apply
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,7 @@ def test_a_record_means_the_same_however_it_is_labelled(record):
         ),
         record.assign(tas=record["tas"].assign_attrs(units="degC")),
         record.assign(rndt=(1000 * record["rndt"]).assign_attrs(units="mW m-2")),
+        record.rename(year="Year", tas="TAS"),
         twin(0, first=0),
     ]
     np.testing.assert_allclose([score(data) for data in versions], score(record), rtol=1e-10)

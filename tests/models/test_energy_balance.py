@@ -14,6 +14,7 @@ from mizzle.models import EnergyBalance
 from mizzle.models.energy_balance.dynamics import ZETTAJOULES
 
 LAYERS = pytest.mark.parametrize("layers", [2, 3])
+SERIES = xr.DataArray([1.0, 2.0, 3.0], {"year": [2000, 2001, 2002]}, name="co2")
 
 
 def draw_parameters(dynamics, seed, spread=0.5):
@@ -221,6 +222,20 @@ def test_simulations_and_draws_have_the_dense_covariance(dtype, device):
         assert abs(np.cov(white) - np.eye(10)).max() < 0.16
 
 
+def test_the_default_device_changes_nothing():
+    dynamics, years = EnergyBalance(SERIES, stochastic=True), [2000.5, 2001, 2002]
+    values = [[0.1, np.nan], [np.nan, np.nan], [0.5, 2.0]]
+
+    def results():
+        run = mz.simulate(dynamics, years, members=2, seed=0)
+        score = log_likelihood(lambda: dynamics.distribution({}, years, 2000), values)
+        return [score, *run["rndt"].to_numpy().flat]
+
+    with torch.device("meta"):
+        found = results()
+    assert found == results()
+
+
 def test_a_forcing_may_come_from_a_file_with_dates_and_other_units(tmp_path):
     values, dates = np.linspace(1, 3, 11), xr.date_range("2000", periods=11, freq="YS")
     forcing = xr.DataArray(1000 * values, {"time": dates}, name="co2", attrs={"units": "mW m-2"})
@@ -231,9 +246,6 @@ def test_a_forcing_may_come_from_a_file_with_dates_and_other_units(tmp_path):
         for source in (tmp_path / "erf.nc", plain)
     )
     torch.testing.assert_close(first, second)
-
-
-SERIES = xr.DataArray([1.0, 2.0, 3.0], {"year": [2000, 2001, 2002]}, name="co2")
 
 
 @pytest.mark.parametrize(

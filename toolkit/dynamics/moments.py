@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mizzle.dynamics.base import Dynamics, State
 from mizzle.errors import ModelError, SettingsError, choices
+from mizzle.execution.tensors import Placement
 
 Statistics: TypeAlias = Sequence[str] | Callable[[State], Mapping[str, Tensor]]
 
@@ -106,7 +107,7 @@ def _mean_of(product: list[_Factor], fields: State, lag: int, dynamics: Dynamics
 def _from_function(
     function: Callable[[State], Mapping[str, Tensor]], dynamics: Dynamics, fields: list[str]
 ) -> Moments:
-    blank = {name: torch.ones(dynamics.shape(name), dtype=torch.float64) for name in fields}
+    blank = {name: torch.ones(dynamics.shape(name), **Placement().options) for name in fields}
     example = function(blank)
     if not (
         isinstance(example, Mapping)

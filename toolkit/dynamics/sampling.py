@@ -43,7 +43,7 @@ class Averages:
         from scipy import fft
 
         runs, length, size = series.shape
-        present = np.isfinite(series).all(-1)
+        present = np.isfinite(series.sum(-1))
         share, mean = present.mean(), series[present].mean(0)
         anomalies = np.where(present[..., None], series - mean, 0.0)
         memory = _longest_correlation(anomalies, _principal_axes(anomalies, mean, names))
@@ -90,7 +90,7 @@ def _principal_axes(anomalies: Floats, mean: Floats, names: Sequence[str]) -> Fl
     if variances[0] < 1e-12 and len(rows) > len(mean):
         tied = np.array(names)[np.abs(axes[:, 0]) > 1e-3]
         raise DataError(f"One of these statistics follows from the others: {listing(tied)}.")
-    return axes / spread[:, None]
+    return np.asarray(axes / spread[:, None])
 
 
 def _longest_correlation(anomalies: Floats, axes: Floats) -> float:

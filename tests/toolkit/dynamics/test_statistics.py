@@ -1,5 +1,8 @@
 """Calibration on time averages: the sampling covariance against closed forms, and twins."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,21 +10,25 @@ import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import signal
+from typer.testing import CliRunner
 
 import mizzle as mz
 from mizzle import dist
+from mizzle.cli.main import app
 from mizzle.dynamics.sampling import Averages
 from mizzle.errors import GradientError
 from mizzle.execution.simulators import Simulator
-from mizzle.models import Lorenz63, Lorenz96, TwoScaleLorenz96
+from mizzle.models import Lorenz96, TwoScaleLorenz96
+
+ROOT = Path(__file__).parents[3]
 
 
 class RedNoise(mz.ODE):
     """Written as a user would, for one state. Its mean is `level`, and its variance 1."""
 
     dt, time_units, noisy = 0.1, "1", ("x",)
-    variables = {"x": mz.Variable("red noise", "1")}  # noqa: RUF012
-    parameters = {"level": mz.Parameter("mean", "1", 0.0, dist.Normal(0, 3))}  # noqa: RUF012
+    variables = {"x": mz.Variable("red noise", "1")}
+    parameters = {"level": mz.Parameter("mean", "1", 0.0, dist.Normal(0, 3))}
 
     def tendency(self, state, params, time):
         return {"x": params["level"] - state["x"]}
@@ -140,6 +147,35 @@ def test_it_is_a_simulator_whose_failures_are_marked(ring, device):
     assert runs["averages"][1].isnull().all()
 
 
+def test_stochastic_draws_share_their_noise_within_a_fit():
+    record = mz.simulate(RedNoise(), np.arange(0, 50, 0.5), members=2, spin_up=5, seed=0)
+    model = mz.statistics_model(RedNoise(), record, "x", spin_up=4, duration=50)
+    level = mz.infer(model, "eks", runs=4, ess=100, seed=0, progress=False)["posterior"]["level"]
+    spread = np.sqrt(model.observed_covariance + model.simulated_covariance).item()
+    assert level.std() == pytest.approx(spread, rel=0.2) and abs(level.mean()) < 2.5 * spread
+
+
+def test_workers_and_the_default_device_change_nothing(ring, on_each_cluster):
+    model, design = model_of(ring, duration=3000), {"forcing": np.linspace(7, 9, 36)}
+    with torch.device("meta"):
+        alone = model_of(ring, duration=3000).run(design)
+    for spread in on_each_cluster(lambda client: model.run(design, client=client)):
+        xr.testing.assert_identical(spread, alone)
+
+
+def test_the_memory_of_a_draw_does_not_grow_with_its_duration(ring):
+    sizes = []
+
+    class Watched(Lorenz96):
+        def step(self, state, params, time, dt):
+            sizes.append(state["x"].numel())
+            return super().step(state, params, time, dt)
+
+    model = mz.statistics_model(Watched(12), ring, ["x", "x^2"], spin_up=2, duration=60_000)
+    assert model.run({"forcing": [8.0]})["averages"][0, 0] == pytest.approx(2.33, abs=0.03)
+    assert max(sizes) <= 2**15 and sum(sizes) > 12 * 60_000 / 0.05
+
+
 def test_gradients_through_chaos_are_refused(ring):
     with pytest.raises(GradientError):
         mz.infer(model_of(ring), "hmc", progress=False)
@@ -176,3 +212,28 @@ def test_gradients_through_chaos_are_refused(ring):
 def test_bad_input_is_refused_with_its_cause(ring, call, message):
     with pytest.raises(mz.MizzleError, match=message):
         call(ring)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["lorenz63", "lorenz96", "closed", "two_scale"])
+def test_twins_lie_within_their_intervals(case):
+    twins = runpy.run_path(ROOT / "benchmarks" / "chaotic_twins.py")
+    dynamics = twins["CASES"][case].dynamics
+    for seed in range(2):
+        fit = twins["twin"](twins["CASES"][case], seed)
+        assert (abs(fit["mean"] - fit["truth"]) < 3 * fit["sd"]).all()
+        priors = [dynamics.parameters[name].prior.stddev for name in fit.index]
+        assert (fit["sd"] < 0.5 * np.array(priors)).all()
+
+
+@pytest.mark.slow
+def test_the_shipped_run_files_learn_the_true_drag(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for command in (
+        "simulate two_scale_lorenz96 --out truth.nc",
+        "calibrate lorenz96_closure --obs truth.nc --out closure.nc",
+    ):
+        assert CliRunner().invoke(app, [*command.split(), "--seed", "0"]).exit_code == 0
+    fit, example = mz.load("closure.nc"), runpy.run_path(ROOT / "examples" / "lorenz96_closure.py")
+    drag = example["compare_drag"](xr.load_dataset("truth.nc"), fit)
+    assert fit.attrs["converged"] and (abs(drag["closure"] - drag["true"]) < 3 * drag["sd"]).all()
