@@ -34,7 +34,7 @@ def kalman_update(
     if few and problems == 1:
         return _by_singular_values(table, anomalies, shrink)
     products = torch.bmm(table[..., :members].mT, table)
-    gram, pull = products[..., :members], products[..., members:]
+    gram, pull = products.split_with_sizes((members, table.shape[2] - members), 2)
     bound = largest(torch.linalg.vector_norm(gram, dim=(1, 2)))
     if not bound < _WELL_CONDITIONED[table.dtype]:
         if table.dtype == torch.float64:
@@ -60,7 +60,7 @@ def kalman_update(
         return _by_singular_values(table, anomalies, shrink)
     elif on_cpu or problems == 1 or members <= _LARGEST_BATCHED_EIGH:
         values, vectors = torch.linalg.eigh(gram)
-        scales = (values + 1).rsqrt().unsqueeze(1)
+        scales = values.add_(1).rsqrt_().unsqueeze(1)
         transform = torch.bmm(vectors * scales, vectors.mT)
         root = torch.bmm(anomalies, transform)
         return torch.bmm(root, torch.bmm(transform, pull)), root
@@ -114,13 +114,16 @@ def by_newton_schulz(gram: Tensor, bound: float) -> Tensor:
     return inverse_root / math.sqrt(centre)
 
 
-def random_rotation(members: int, generator: torch.Generator, like: Tensor) -> Tensor:
-    """A uniform orthogonal mixing of anomalies, which keeps their zero mean and covariance."""
-    draws = torch.randn(members - 1, members - 1, generator=generator, device=like.device)
+def random_rotations(count: int, generator: torch.Generator, like: Tensor) -> Tensor:
+    """Uniform orthogonal mixings of the rows of `like`, which keep zero means and covariances."""
+    free = len(like) - 1
+    draws = torch.randn(
+        count, free, free, generator=generator, dtype=torch.float32, device=like.device
+    )
     orthogonal, triangle = torch.linalg.qr(draws.to(like.dtype))
-    basis = _centred_basis(members, like.dtype, like.device)
-    rotation: Tensor = basis @ (orthogonal * triangle.diagonal().sign()) @ basis.T
-    return rotation
+    basis = _centred_basis(free + 1, like.dtype, like.device)
+    rotations: Tensor = basis @ (orthogonal * triangle.diagonal(0, 1, 2).sign()[:, None]) @ basis.T
+    return rotations
 
 
 @functools.lru_cache(maxsize=8)

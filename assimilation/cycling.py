@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mizzle.assimilation.algebra import random_rotation
+from mizzle.assimilation.algebra import random_rotations
 from mizzle.assimilation.forecasting import Forecaster, predict
 from mizzle.assimilation.inflation import Moments
 from mizzle.assimilation.method import EnsembleKalman, Method, Problem, Update
@@ -15,6 +15,9 @@ from mizzle.assimilation.quality import MOST_LENIENCY, background_check, blown_u
 from mizzle.assimilation.schedule import Batch
 from mizzle.execution.progress import Status
 from mizzle.execution.random import Key
+
+# Small rotations are drawn many at a time, for ensembles of this many numbers between them.
+_ROTATED_AT_ONCE = 2**15
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Cycle:
     inflation: Tensor | None = None
     # It grows while the background check rejects most observations, so that none is shut out.
     leniency: float = 1.0
+    # For each variable, a size below which no member can have blown up.
+    safe_sizes: tuple[float, ...] = ()
     # Why the run cannot go on.
     failure: str | None = None
 
@@ -39,6 +44,22 @@ class Cycle:
     @property
     def status(self) -> Status:
         return Status("assimilating", self.index / self.count, f"cycle {self.index:,}")
+
+
+class Chance:
+    """The random numbers of a stretch of cycles."""
+
+    def __init__(self, key: Key, device: torch.device) -> None:
+        self.generator = key.generator(device)
+        self._rotations: list[Tensor] = []
+
+    def rotation(self, members: Tensor) -> Tensor:
+        if not self._rotations:
+            count = max(
+                1, min(_ROTATED_AT_ONCE // members.numel(), _ROTATED_AT_ONCE // len(members) ** 2)
+            )
+            self._rotations = [*random_rotations(count, self.generator, members)]
+        return self._rotations.pop()
 
 
 class Record(NamedTuple):
@@ -85,10 +106,11 @@ class Cycler:
     def first(self, members: Tensor) -> Cycle:
         return Cycle(0, len(self.forecaster.schedule), members)
 
-    def step(self, state: Cycle, key: Key) -> tuple[Cycle, Record | None]:
+    def step(self, state: Cycle, chance: Chance) -> tuple[Cycle, Record | None]:
         batch, system = self.forecaster.schedule.batch(state.index), self.forecaster.system
-        problem, count = self.pose(state, batch, key), 0
-        if (blown := blown_up(system, problem.start, problem.forecast)) is not None:
+        problem, count = self.pose(state, batch, chance.generator), 0
+        blown, safe_sizes = blown_up(system, problem.start, problem.forecast, state.safe_sizes)
+        if blown is not None:
             if len(blown) - (count := int(blown.sum())) < 2:
                 return replace(state, failure=f"{count} of the {len(blown)} members blew up"), None
             ensembles = (problem.start, problem.forecast, problem.predicted)
@@ -99,27 +121,25 @@ class Cycler:
         problem, rejected, leniency = self._screened(problem, state.leniency)
         if batch.withheld is not None:
             problem = replace(problem, precision=problem.precision * ~batch.withheld)
-        following, analysis, launch, factors, smoothed = self.analyse(state, problem)
+        following, analysis, launch, factors, smoothed = self.analyse(state, problem, chance)
         forecast, predicted = problem.forecast, problem.predicted
         if (chosen := self.method.equally_likely(state.memory)) is not None:
             forecast, predicted = forecast[chosen], predicted[chosen]
         if (chosen := self.method.equally_likely(following.memory)) is not None:
             launch = analysis = analysis[chosen]
-        if leniency != state.leniency:
-            following = replace(following, leniency=leniency)
+        if leniency != state.leniency or safe_sizes is not state.safe_sizes:
+            following = replace(following, leniency=leniency, safe_sizes=safe_sizes)
         return following, Record(
             batch, forecast, predicted, analysis, launch, rejected, count, factors, smoothed
         )
 
-    def pose(self, state: Cycle, batch: Batch, key: Key) -> Problem:
+    def pose(self, state: Cycle, batch: Batch, generator: torch.Generator) -> Problem:
         forecaster, index, lag = self.forecaster, state.index, self.method.lag
 
         def run(members: Tensor) -> tuple[Tensor, list[Tensor]]:
-            earlier, predictions = range(max(0, index + 1 - lag), index), []
-            for own, cycle in (
-                *((forecaster.schedule.batch(c), c) for c in earlier),
-                (batch, index),
-            ):
+            predictions = []
+            for cycle in range(max(0, index + 1 - max(lag, 1)), index + 1):
+                own = batch if cycle == index else forecaster.schedule.batch(cycle)
                 members, predicted = forecaster.cycle(members, cycle, own)
                 predictions.append(predicted)
             return members, predictions
@@ -143,7 +163,7 @@ class Cycler:
             batch.precision,
             batch.network,
             run if lag else observe,
-            key.generator(forecast.device),
+            generator,
             self.setup,
         )
 
@@ -165,7 +185,7 @@ class Cycler:
         )
         return problem, rejected, min(2 * leniency, MOST_LENIENCY) if shut_out else 1.0
 
-    def analyse(self, state: Cycle, problem: Problem) -> Analysed:
+    def analyse(self, state: Cycle, problem: Problem, chance: Chance) -> Analysed:
         method, system, index = self.method, self.forecaster.system, state.index
         informed = bool(problem.network.size) and bool(problem.precision.any())
         analysis, start, memory = (
@@ -179,8 +199,7 @@ class Cycler:
             factors, inflation = method.inflation.factors(
                 problem, analysis, inflation, local=self.setup is not None
             )
-            count, generator = len(analysis), problem.generator
-            mixing = random_rotation(count, generator, analysis) if method.rotate else None
+            mixing = chance.rotation(analysis) if method.rotate else None
             launch = self._inflated(analysis, factors, mixing)
             carried = None if start is None else self._inflated(start, factors, mixing)
             analysis = analysis if method.inflation.anticipates else launch
@@ -193,7 +212,9 @@ class Cycler:
         if start is not None and (leaving := index + 1 - method.lag) >= 0:
             ((carried, _),) = self.forecaster.through(carried, range(leaving, leaving + 1))
             smoothed = system.bounded(start) if leaving else None
-        following = Cycle(index + 1, state.count, carried, memory, inflation, state.leniency)
+        following = Cycle(
+            index + 1, state.count, carried, memory, inflation, state.leniency, state.safe_sizes
+        )
         return Analysed(following, analysis, launch, factors, smoothed)
 
     def _inflated(self, members: Tensor, factors: Tensor | float, mixing: Tensor | None) -> Tensor:

@@ -47,6 +47,13 @@ class Region:
     columns: Tensor
     blocks: list[Block]
 
+    def covers(self, observed: Tensor, state: Tensor) -> bool:
+        """Whether it has every row of these."""
+        return (*self.observations.shape, *self.columns.shape) == (
+            observed.shape[0],
+            state.shape[0],
+        )
+
 
 @dataclass(frozen=True)
 class _Lattice:

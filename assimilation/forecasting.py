@@ -71,17 +71,17 @@ class Forecaster:
         self, members: Tensor, start: float, end: float, key: Key, stops: Sequence[Stop], count: int
     ) -> tuple[Tensor, Tensor | None]:
         (rows, columns), dynamics = members.shape, self.system.dynamics
-        size, workers = _BLOCK.get(members.device.type, _BLOCK_ELSEWHERE) // columns, Workers()
+        size, workers = _BLOCK.get(members.device.type, _BLOCK_ELSEWHERE) // columns, None
         if self.workers.client is not None:
             steps = (end - start) / dynamics.dt if dynamics.dt else _STEPS_WORTH_SENDING
             tasks = rows * columns * steps / _WORTH_A_TASK if dynamics.takes_batches else _TASKS
             if tasks >= 2 and (steps >= _STEPS_WORTH_SENDING or not dynamics.takes_batches):
                 size, workers = min(size, math.ceil(rows / min(tasks, _TASKS))), self.workers
         if size >= rows:
-            return _run_block(self.system, start, end, stops, count, (members, key.child(0)))
+            return _run_block(self.system, start, end, stops, count, (members, key))
         run = partial(_placed_block, self.system, start, end, stops, count)
         blocks = ((block, key.child(i)) for i, block in enumerate(members.split(max(size, 1))))
-        forecasts, predictions = zip(*workers.map(run, blocks), strict=True)
+        forecasts, predictions = zip(*(workers or Workers()).map(run, blocks), strict=True)
         return torch.cat(forecasts), torch.cat(predictions) if stops else None
 
 

@@ -11,7 +11,7 @@ import xarray as xr
 from torch import Tensor
 
 from mizzle.assimilation.choice import parse_method
-from mizzle.assimilation.cycling import Cycler
+from mizzle.assimilation.cycling import Chance, Cycler
 from mizzle.assimilation.experiment import Experiment
 from mizzle.assimilation.interface import as_dataset
 from mizzle.assimilation.method import Method
@@ -115,7 +115,8 @@ class FilterLikelihood:
         state = cycler.first(members + values.new_zeros(()))
         while not state.done:
             batch = forecaster.schedule.batch(state.index)
-            problem = cycler.pose(state, batch, self.key.child("cycles", state.index))
+            chance = Chance(self.key.child("cycles", state.index), members.device)
+            problem = cycler.pose(state, batch, chance.generator)
             if batch.withheld is not None:
                 problem = replace(problem, precision=problem.precision * ~batch.withheld)
             misfit = torch.linalg.vector_norm(problem.misfits(problem.predicted))
@@ -128,7 +129,7 @@ class FilterLikelihood:
             )
             gained = method.log_likelihood(problem, state.memory) if batch.network.size else 0.0
             total = torch.where(sound, total + gained, -math.inf)
-            state = cycler.analyse(state, problem).following
+            state = cycler.analyse(state, problem, chance).following
         return total
 
 

@@ -42,10 +42,10 @@ class Problem:
 
     def table(self, innovations: Tensor | None = None) -> Tensor:
         """The observed anomalies and the mean's innovation, as `kalman_update` takes them."""
-        mean = self.predicted.mean(0)
-        own = (self.values - mean)[None] if innovations is None else innovations
-        scale = self.precision / math.sqrt(len(self.predicted) - 1)
-        return torch.cat([(self.predicted - mean).T, own.T], 1).mul_(scale[:, None])
+        mean = self.predicted.mean(0, keepdim=True)
+        own = self.values - mean if innovations is None else innovations
+        scale = self.precision / math.sqrt(self.predicted.shape[0] - 1)
+        return torch.cat([self.predicted - mean, own]).mul_(scale).T
 
     def misfits(self, predicted: Tensor) -> Tensor:
         return torch.where(self.precision > 0, self.values - predicted, 0.0) * self.precision

@@ -40,12 +40,21 @@ def background_check(
     return ~(surprises < threshold * leniency)
 
 
-def blown_up(system: System, start: Tensor, forecast: Tensor) -> Tensor | None:
-    """Which members of `forecast` are not finite, or dwarf the others; None if none."""
+def blown_up(
+    system: System, start: Tensor, forecast: Tensor, safe_sizes: tuple[float, ...]
+) -> tuple[Tensor | None, tuple[float, ...]]:
+    """Which members of `forecast` are not finite, or dwarf the others; None if none.
+
+    While every variable stays within its safe size there is no need to look. Those sizes are
+    returned too.
+    """
+    fields = system.state_of(forecast).values()
+    if safe_sizes and all(
+        float(field.abs().max()) <= size for field, size in zip(fields, safe_sizes, strict=True)
+    ):
+        return None, safe_sizes
     peaks = _peaks(system, forecast)
     typical = peaks.nanmedian(1, keepdim=True).values
-    if largest(peaks - _BLOWN * typical) <= 0:
-        return None
     before = _peaks(system, start)
     bounded = [name in system.bounds for name in system.dynamics.variables]
     limits = torch.where(
@@ -54,7 +63,8 @@ def blown_up(system: System, start: Tensor, forecast: Tensor) -> Tensor | None:
         _BLOWN * torch.maximum(typical, before.median(1, keepdim=True).values),
     )
     blown = (~peaks.isfinite() | ((peaks > limits) & (limits > 0))).any(0)
-    return blown if blown.any() else None
+    sizes = (math.sqrt(_BLOWN) * typical[:, 0]).nan_to_num(0.0, 0.0)
+    return blown if blown.any() else None, tuple(sizes.tolist())
 
 
 def replaced(

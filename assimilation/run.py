@@ -11,7 +11,7 @@ import xarray as xr
 
 from mizzle.assimilation import results
 from mizzle.assimilation.choice import parse_method
-from mizzle.assimilation.cycling import Cycle, Cycler, Record
+from mizzle.assimilation.cycling import Chance, Cycle, Cycler
 from mizzle.assimilation.experiment import Experiment
 from mizzle.assimilation.recording import STAGES, Recorder, field_plan
 from mizzle.assimilation.storing import Resumable, Store
@@ -107,22 +107,19 @@ class Run:
                 recorder.store = kept = Resumable(store, self.plans, self.dtype, journal.path)
                 stack.callback(kept.close)
             end = drive(
-                lambda state, _: self._stretch(state, recorder),
+                lambda state, key: self._stretch(state, key, recorder),
                 self.cycler.first(self.latest),
-                self.key,
+                self.key.child("cycles"),
                 Progress(progress, journal),
             )
         recorder.store = store
         return self._conclude(end, recorder)
 
-    def _step(self, state: Cycle) -> tuple[Cycle, Record | None]:
-        return self.cycler.step(state, self.key.child("cycles", state.index))
-
-    def _stretch(self, state: Cycle, recorder: Recorder) -> Cycle:
+    def _stretch(self, state: Cycle, key: Key, recorder: Recorder) -> Cycle:
         iterative = self.method.lag or self.method.needs_gradient
-        records, room = [], _STRETCH_NUMBERS
+        records, room, chance = [], _STRETCH_NUMBERS, Chance(key, self.latest.device)
         for _ in range(_ITERATIVE_STRETCH_CYCLES if iterative else _STRETCH_CYCLES):
-            state, record = self._step(state)
+            state, record = self.cycler.step(state, chance)
             if record is not None:
                 self.latest, room = (
                     record.launch,
@@ -144,7 +141,7 @@ class Run:
         places = [source.instrument.entries for source in self.schedule.sources]
         state = self.cycler.first(self.latest)
         while state.index < 2 and not state.done:
-            state, _ = self._step(state)
+            state, _ = self.cycler.step(state, Chance(self.key, self.latest.device))
         options = (self.cycler.threshold, self.leads.leads, self.keep_members)
         return {
             "settings": digest(self.about | {"device": None}, options),

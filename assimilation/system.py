@@ -50,13 +50,20 @@ class System:
 
     def unpack(self, rows: Tensor, names: Iterable[str]) -> dict[str, Tensor]:
         """The fields `names` of rows that `pack` or `everything` made."""
-        return {
-            name: rows[:, self.columns[name]].reshape(len(rows), *self.shapes[name])
-            for name in names
-        }
+        fields, (count, width) = {}, rows.shape
+        for name in names:
+            # Even a view costs as much as a small model's arithmetic.
+            span, shape = self.columns[name], self.shapes[name]
+            part = rows if span.stop - span.start == width else rows[:, span]
+            fields[name] = part if len(shape) == 1 else part.reshape(count, *shape)
+        return fields
 
     def pack(self, fields: State, names: Iterable[str], count: int) -> Tensor:
-        parts = [fields[n].expand(count, *self.shapes[n]).reshape(count, -1) for n in names]
+        parts = []
+        for name in names:
+            part, shape = fields[name], (count, *self.shapes[name])
+            part = part if part.shape == shape else part.expand(shape)
+            parts.append(part if len(shape) == 2 else part.reshape(count, -1))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
     def state_of(self, members: Tensor) -> State:
@@ -76,7 +83,7 @@ class System:
     def with_state(self, members: Tensor, state: State) -> Tensor:
         """`members` with a new `state`. Where the model leaves gaps, the old one persists."""
         kept = self.unpack(members, self.estimated)
-        moved = self.pack({**state, **kept}, self.carried, len(members))
+        moved = self.pack({**state, **kept}, self.carried, members.shape[0])
         return torch.where(moved.isnan(), members, moved) if self.dynamics.allows_gaps else moved
 
     def fields(self, members: Tensor, time: float, names: Collection[str]) -> State:

@@ -95,7 +95,9 @@ class _AtOnce(Localisable):
         if problem.setup is None:
             return Update(forecast + _increments(table[None], anomalies[None], shrink)[0].T)
         regions, workers = _regions(problem)
-        jobs = ((r, table.index_select(0, r.observations), anomalies[r.columns]) for r in regions)
+        if len(regions) == 1 and regions[0].covers(table, anomalies):
+            return Update(forecast + _analyse_region(shrink, (regions[0], table, anomalies)).T)
+        jobs = ((r, table[r.observations], anomalies[r.columns]) for r in regions)
         # Adding a zero of the table's makes room for its draws, inside vmap.
         analysis = forecast + table.new_zeros(())
         changes = workers.map(partial(_analyse_region, shrink), jobs)
@@ -111,7 +113,8 @@ def _increments(table: Tensor, anomalies: Tensor, shrink: bool) -> Tensor:
 
 def _analyse_region(shrink: bool, job: tuple[Region, Tensor, Tensor]) -> Tensor:
     region, table, anomalies = job
-    anomalies, total = anomalies.contiguous(), table.new_zeros(anomalies.shape)
+    table, anomalies = table.contiguous(), anomalies.contiguous()
+    total = table.new_zeros(anomalies.shape)
     for block in region.blocks:
         local = _rows(table, block.observations).mul_(block.weights)
         change = _increments(local, _rows(anomalies, block.columns), shrink)
@@ -121,7 +124,7 @@ def _analyse_region(shrink: bool, job: tuple[Region, Tensor, Tensor]) -> Tensor:
 
 
 def _rows(matrix: Tensor, indices: Tensor) -> Tensor:
-    return matrix.index_select(0, indices.flatten()).unflatten(0, indices.shape)
+    return matrix.index_select(0, indices.view(-1)).view(*indices.shape, -1)
 
 
 class ETKF(_AtOnce):

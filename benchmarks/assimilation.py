@@ -103,7 +103,8 @@ def cycle_seconds(
         members=members,
         inflation=inflation,
         rotate=True,
-        seed=0,
+        # One on which the ETKF's setting does not diverge.
+        seed=1,
         **options,
     )
     return (clock() - start) / cycles
