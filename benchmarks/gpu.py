@@ -5,6 +5,7 @@ Peers run on the same card where they are installed. Each time is the better of 
 
 import argparse
 import importlib
+import sys
 import time
 
 import numpy as np
@@ -13,29 +14,29 @@ import torch
 JOBS = {"smc": "NumPyro", "atmosphere": None, "emulator": "GPyTorch", "letkf": None}
 
 
-def timed(run, repeats):
+def timed(label, run, repeats):
     seconds = []
     for _ in range(repeats):
         began = time.perf_counter()
         result = run()
         seconds.append(time.perf_counter() - began)
+    print(label, np.round(seconds, 2), np.round(result, 4).ravel()[:6], file=sys.stderr)
     return min(seconds), np.asarray(result)
 
 
 def row(name, repeats):
     job = importlib.import_module(f"devices.{name}")
-    gpu, found = timed(job.prepare("cuda"), 2)
-    cpu, expected = timed(job.prepare("cpu"), repeats)
+    gpu, found = timed(f"{name}, GPU", job.prepare("cuda"), 2)
+    cpu, expected = timed(f"{name}, CPU", job.prepare("cpu"), repeats)
     difference = np.abs(found - expected).max() / np.abs(expected).max()
     cells = [name, f"{cpu:.2f}", f"{gpu:.2f}", f"{cpu / gpu:.1f}", f"{difference:.0e}", "", ""]
     if JOBS[name]:
         try:
-            peer, theirs = timed(job.prepare_peer("cuda"), repeats)
+            peer, _ = timed(f"{name}, peer", job.prepare_peer("cuda"), repeats)
         except ImportError as error:
             cells[5] = f"{error.name} is not installed"
         else:
             cells[5:] = f"{peer:.2f}, {JOBS[name]}", f"{peer / gpu:.1f}"
-            print(f"{name}: mizzle {found.round(4)}, {JOBS[name]} {theirs.round(4)}")
     torch.cuda.empty_cache()
     return f"| {' | '.join(cells)} |"
 

@@ -103,7 +103,10 @@ def test_gradients_match_finite_differences_in_a_batch(dynamics):
     ids=["63", "96"],
 )
 def test_a_short_trajectory_gives_back_the_parameters(dynamics, truth):
-    run = mz.simulate(dynamics, np.arange(11) * 0.05, params=truth, spin_up=3, seed=1)
+    start = (
+        {"x": 3 * np.sin(np.arange(8) ** 2)} if dynamics.grid.sizes else {"x": 1, "y": 5, "z": 9}
+    )
+    run = mz.simulate(dynamics, np.arange(11) * 0.05, start, truth)
     rng = np.random.default_rng(0)
     seen = run.map(lambda field: field + rng.normal(0, 0.2, field.shape))
     fit = mz.infer(mz.trajectory_model(dynamics, seen, error=0.2), seed=0, progress=False)

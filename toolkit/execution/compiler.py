@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from mizzle.execution.cost import CALL, OPERATION, Cost
+from mizzle.execution.graphs import Flat, captured, compiled, traced
 
 _Rows: TypeAlias = Mapping[str, Tensor]
 _Block: TypeAlias = Callable[[_Rows, int], _Rows]
@@ -39,7 +40,7 @@ class _Forms:
     stage: int = 0
     graph: Any = None
     names: Sequence[str] = ()
-    fastest: Callable[..., Sequence[Tensor]] | None = None
+    fastest: Flat | None = None
 
 
 @dataclass
@@ -80,21 +81,26 @@ class Compiler:
     def _build(self, forms: _Forms, stage: int, function: _Block, rows: _Rows, count: int) -> None:
         began, inputs, expected = time.perf_counter(), _laid_out(rows), function(rows, count)
 
-        def adopt(form: Callable[..., Sequence[Tensor]]) -> None:
+        def flat(*values: Tensor) -> list[Tensor]:
+            outputs = function(dict(zip(rows, values, strict=True)), count)
+            return [outputs[name] for name in forms.names]
+
+        def adopt(form: Flat) -> None:
+            form = captured(form, inputs)
             if not _agree(dict(zip(forms.names, form(*inputs), strict=True)), expected):
                 raise ValueError("its trace gives other values")
             forms.fastest = form
 
-        forms.stage = stage
+        forms.stage, forms.names = stage, list(expected)
         try:
             with _LOCK, warnings.catch_warnings(action="ignore"):
                 if forms.graph is None:
                     # On other inputs than the check's, as a trace freezes whatever leaves torch.
                     others = _laid_out({name: 0.9 * value + 0.01 for name, value in rows.items()})
-                    forms.graph, forms.names = _trace(function, list(rows), others, count)
+                    forms.graph = traced(flat, others)
                     adopt(forms.graph)
                 if stage == _COMPILED:
-                    adopt(_compile(forms.graph, inputs))
+                    adopt(compiled(forms.graph, inputs))
         except Exception as error:
             # Without a C++ compiler, or for an operation that torch cannot trace.
             say = logger.warning if self.at_once else logger.info
@@ -106,58 +112,6 @@ class Compiler:
 def _laid_out(rows: _Rows) -> list[Tensor]:
     """Compiled code takes one layout in memory. Draws innermost is the one that vectorises."""
     return [value.movedim(0, -1).contiguous().movedim(-1, 0) for value in rows.values()]
-
-
-def _trace(
-    function: _Block, keys: list[str], inputs: list[Tensor], count: int
-) -> tuple[Any, list[str]]:
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    names: list[str] = []
-
-    def flat(values: list[Tensor]) -> list[Tensor]:
-        outputs = function(dict(zip(keys, values, strict=True)), count)
-        names.extend(outputs)
-        return list(outputs.values())
-
-    # A model may test its data, which are constants. A test of an input is refused below.
-    graph = make_fx(lambda *values: flat(list(values)), _error_on_data_dependent_ops=False)(*inputs)
-    drawn = set()
-    for node in graph.graph.nodes:
-        if node.op == "placeholder" or drawn.intersection(node.all_input_nodes):
-            drawn.add(node)
-            if torch.Tag.data_dependent_output in getattr(node.target, "tags", ()):
-                raise ValueError("it branches on a drawn value")
-    graph.graph.eliminate_dead_code()
-    graph.recompile()
-    return graph, names
-
-
-def _compile(graph: Any, inputs: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
-    from torch._inductor import compile as compile_graph
-
-    with torch.no_grad():
-        compiled: Any = compile_graph(graph, inputs, options={"compile_threads": 1})
-        compiled(*inputs)
-    return _captured(compiled, inputs) if inputs[0].is_cuda else compiled
-
-
-def _captured(function: Any, inputs: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
-    """All of a call's kernels as one CUDA graph, since launching them is most of their time."""
-    slots, graph = [value.clone() for value in inputs], torch.cuda.CUDAGraph()
-    try:
-        with torch.no_grad(), torch.cuda.graph(graph):
-            outputs = function(*slots)
-    except RuntimeError:
-        return function  # type: ignore[no-any-return]
-
-    def replay(*values: Tensor) -> Sequence[Tensor]:
-        for slot, value in zip(slots, values, strict=True):
-            slot.copy_(value)
-        graph.replay()
-        return [output.clone() for output in outputs]
-
-    return replay
 
 
 def _agree(found: _Rows, expected: _Rows) -> bool:

@@ -34,7 +34,7 @@ def without_a_compiler(monkeypatch):
     def missing(*_):
         raise RuntimeError("No working C++ compiler found")
 
-    monkeypatch.setattr(seam, "_compile", missing)
+    monkeypatch.setattr(seam, "compiled", missing)
 
 
 @pytest.mark.parametrize("method", ["hmc", "smc", "svi"])
@@ -48,7 +48,20 @@ def test_without_a_compiler_the_trace_gives_the_same_posterior(method, without_a
 def test_the_compiled_model_gives_the_same_posterior(method, device, caplog):
     caplog.set_level("INFO", seam.__name__)
     assert_same_posterior(*(fit(method, compile=asked, device=device) for asked in (True, False)))
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.name == seam.__name__]
+
+
+@pytest.mark.parametrize("method", ["hmc", "smc"])
+def test_a_model_that_fills_a_buffer_is_traced_rightly(method, without_a_compiler, caplog):
+    def model():
+        x, total = mz.sample("x", dist.Normal(0, 1)), torch.zeros(3)
+        total[1] += x
+        total[2] = 2 * total[1] + x.sin()
+        mz.sample("y", dist.Normal(total, 0.3), obs=[0.0, 0.5, 1.0])
+
+    fits = (mz.infer(model, method, seed=0, compile=c, progress=False) for c in (True, False))
+    assert_same_posterior(*fits)
+    assert "other values" not in caplog.text
 
 
 def test_fits_on_several_threads_may_each_trace(without_a_compiler):
