@@ -54,6 +54,8 @@ class Decoder:
         """`attrs` have been through `state`. Without `dated`, numbers stay numbers."""
         role, what = role_of(name, attrs), f"{name!r} in {self.source}"
         kept = {key: value for key, value in attrs.items() if key not in STORAGE_ATTRIBUTES}
+        if kept.get("standard_name") == "unknown":  # As GRIB converters write it.
+            del kept["standard_name"]
         values, units = stored, attrs.get("units")
         if stored.dtype.kind in "fiu":
             rules = self._rules(

@@ -5,7 +5,6 @@ times as much as reading them.
 """
 
 import contextlib
-import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 from mizzle.errors import DataError, choices, listing
 from mizzle.io.calendars import is_dated
 from mizzle.io.contents import Contents
+from mizzle.io.conventions import recorded_changes
 from mizzle.io.decoding import Decoder
 from mizzle.io.flags import apply_flags, find_flags
 from mizzle.io.formats import reading
@@ -56,6 +56,7 @@ class NetcdfFile:
         self.options = options = options.spelt_as(known)
         self.decoder = Decoder(path, options, report)
         self.attributes = {name: variable.__dict__ for name, variable in self.stored.items()}
+        self.numbers = self._restore_clock(group.path.strip("/") or ".")
         self._state_attributes()
         self.flags = find_flags(self.attributes, options.good_flags)
         self.coordinates = self._find_coordinates()
@@ -91,6 +92,17 @@ class NetcdfFile:
             if name not in (self.options.variables or ()):
                 contents.drop(name)
         return contents
+
+    def _restore_clock(self, group: str) -> set[str]:
+        """Undo what `mz.save` did to times that are plain numbers, and return their names."""
+        changes = recorded_changes(self.attrs).get(group, {})
+        numbers: set[str] = changes.get("numbers", ()) & self.attributes.keys()
+        for name in numbers:
+            old = self.attributes[name] | changes.get("attrs", {}).get(name, {})
+            self.attributes[name] = {key: value for key, value in old.items() if value is not None}
+        if changes.get("in_days") and "time" in numbers:
+            self.stored["time"] = self.stored["time"][...] / 365
+        return numbers - self.options.units.keys()
 
     def _state_attributes(self) -> None:
         # A dimension with no variable, such as that of WRF's or NCL's steps, counts from 0.
@@ -191,7 +203,7 @@ class NetcdfFile:
             stored,
             attrs,
             is_data=name not in self.coordinates and name not in self.flags,
-            dated=name not in json.loads(self.attrs.get("mizzle_numbers", "[]")),
+            dated=name not in self.numbers,
         )
 
     def _is_text(self, name: str) -> bool:

@@ -16,13 +16,14 @@ import xarray as xr
 
 import mizzle
 from mizzle.errors import DataError
-from mizzle.io.conventions import for_writing, restored
+from mizzle.io.conventions import CHANGES, for_writing, recorded_changes, restored
 from mizzle.io.formats import NETCDF_LOCK, reading
 from mizzle.io.paths import PathLike, check_writable
 
 __all__ = [
     "NETCDF_LOCK",
     "PathLike",
+    "append_group",
     "check_writable",
     "load",
     "provenance",
@@ -56,27 +57,20 @@ def save(result: xr.DataTree | xr.Dataset, path: PathLike) -> None:
         "title": Path(path).stem,
         "history": f"{made['created_at']}: made by mizzle {made['mizzle_version']}",
     }
+    gridded = not any("chain" in node.dims for node in tree.subtree)
     groups, changes = {}, {}
     for node in tree.subtree:
         name, dataset = node.relative_to(tree), node.to_dataset(inherit=node is tree)
-        groups[name], changes[name] = for_writing(dataset, described if node is tree else {})
-    # Read back by CF's rules, numbers in "years since 1850" would turn into dates, or fail to.
-    numbers = sorted(
-        {
-            str(name)
-            for group in groups.values()
-            for name, variable in group.variables.items()
-            if variable.dtype.kind in "fiu" and "since" in str(variable.attrs.get("units"))
-        }
-    )
+        defaults = described if node is tree else {}
+        groups[name], changes[name] = for_writing(dataset, defaults, gridded=gridded)
     root = groups.pop(".")
     root.attrs = {
         **provenance(),
         **root.attrs,
         "mizzle_format": FORMAT_VERSION,
         "mizzle_container": type(result).__name__,
-        "mizzle_numbers": json.dumps(numbers),
-        "mizzle_changes": json.dumps(changes, default=str, separators=(",", ":")),
+        "mizzle_numbers": "",
+        CHANGES: _as_json(changes),
     }
     with replacing(path) as temporary, NETCDF_LOCK:
         try:
@@ -85,30 +79,57 @@ def save(result: xr.DataTree | xr.Dataset, path: PathLike) -> None:
             raise DataError(f"Cannot write {path}: {error}") from error
 
 
-def load(path: PathLike) -> Any:
-    """The DataTree or Dataset that `save` wrote, read into memory. The file is not kept open."""
+def append_group(path: Path, name: str, dataset: xr.Dataset) -> None:
+    """Add a group in place to a file that `save` wrote, as within `replacing`."""
+    import netCDF4
+
+    dataset, own = for_writing(dataset, {})
+    with NETCDF_LOCK:
+        dataset.to_netcdf(path, "a", group=name, engine="netcdf4")
+        with netCDF4.Dataset(path, "a") as file:
+            file.setncattr(CHANGES, _as_json({**recorded_changes(file.__dict__), name: own}))
+
+
+def load(path: PathLike, *, lazily: bool = False) -> Any:
+    """The DataTree or Dataset that `save` wrote, read into memory. The file is not kept open.
+
+    With `lazily` it is, and values are read when they are used.
+    """
     import netCDF4
 
     with reading(path) as file:
         with netCDF4.Dataset(file) as header:
-            as_dates: Any = dict.fromkeys(
-                json.loads(getattr(header, "mizzle_numbers", "[]")), False
+            attrs = header.__dict__
+        if (version := attrs.get("mizzle_format", FORMAT_VERSION)) > FORMAT_VERSION:
+            raise DataError(
+                f"{path} has format version {version}, and this mizzle reads up to "
+                f"{FORMAT_VERSION}. Upgrade mizzle."
             )
-        with xr.open_datatree(file, engine="netcdf4", decode_times=as_dates or True) as opened:
-            tree = opened.load()
-    tree.attrs.pop("mizzle_numbers", None)
-    version = tree.attrs.pop("mizzle_format", FORMAT_VERSION)
-    if version > FORMAT_VERSION:
-        raise DataError(
-            f"{path} has format version {version}, and this mizzle reads up to {FORMAT_VERSION}. "
-            "Upgrade mizzle."
-        )
-    changes = json.loads(tree.attrs.pop("mizzle_changes", "{}"))
-    for node in tree.subtree:
-        node.dataset = restored(
-            node.to_dataset(inherit=False), changes.get(node.relative_to(tree), {})
-        )
-    return tree.to_dataset() if tree.attrs.pop("mizzle_container", None) == "Dataset" else tree
+        changes = recorded_changes(attrs)
+        # Read by CF's rules, numbers in "years since 1850" would turn into dates, or fail to.
+        as_dates: Any = {name: False for own in changes.values() for name in own.get("numbers", ())}
+        tree = xr.open_datatree(file, engine="netcdf4", decode_times=as_dates or True)
+        if not lazily:
+            with tree:
+                tree.load()
+    for name in ("mizzle_format", "mizzle_container", "mizzle_numbers", CHANGES):
+        tree.attrs.pop(name, None)
+    groups = {
+        name: restored(node.to_dataset(inherit=False), changes.get(name, {}))
+        for name, node in tree.subtree_with_keys
+    }
+    root = groups.pop(".")
+    result = (
+        root
+        if attrs.get("mizzle_container") == "Dataset"
+        else xr.DataTree.from_dict({"/": root, **groups})
+    )
+    result.set_close(tree.close if lazily else None)
+    return result
+
+
+def _as_json(changes: dict[str, Any]) -> str:
+    return json.dumps(changes, default=str, separators=(",", ":"))
 
 
 @contextlib.contextmanager

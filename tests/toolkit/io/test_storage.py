@@ -8,6 +8,7 @@ import pytest
 import xarray as xr
 
 import mizzle as mz
+from mizzle.io.storage import append_group
 from mizzle.models import one_cloud
 
 
@@ -93,3 +94,46 @@ def test_any_labels_and_units_survive_saving(labels, tmp_path):
     result = mz.predict(model, draws=5)
     mz.save(result, tmp_path / "prior.nc")
     assert mz.load(tmp_path / "prior.nc").identical(result)
+
+
+def labelled_field(time):
+    coords = {"time": time, "site": ["a", "b"], "y": ("y", [0.0, 1], {"units": "km"})}
+    values = np.arange(8.0).reshape(2, 2, 2)
+    return xr.Dataset({"t": (list(coords), values, {"units": "C", "grid_mapping": "gone"})}, coords)
+
+
+CLOCKS = [("time", [0.0, 1 / 12], {"units": units}) for units in ("s", "hours", "year", "1")]
+
+
+@pytest.mark.parametrize("time", [*CLOCKS, pd.date_range("2000", periods=2)])
+def test_what_cf_needs_is_on_disk_and_only_there(time, tmp_path):
+    dataset = labelled_field(time)
+    mz.save(dataset, path := tmp_path / "data.nc")
+    assert dataset.identical(labelled_field(time))
+    for lazily in (False, True):
+        with mz.load(path, lazily=lazily) as loaded:
+            xr.testing.assert_identical(loaded.drop_attrs(deep=False), dataset)
+    xr.testing.assert_equal(mz.open_observations(path)["t"], dataset["t"])
+    plain = xr.load_dataset(path)
+    assert plain.Conventions == "CF-1.11" and plain["t"].units == "degC"
+    assert "grid_mapping" not in plain["t"].attrs and plain["site"].values.tolist() == ["a", "b"]
+    assert plain["time"].dtype.kind in "MO" or plain["time"].units == "1"
+
+
+def test_a_group_can_be_added_in_place(tmp_path):
+    mz.save(xr.DataTree.from_dict({"a": labelled_field(CLOCKS[0])}), path := tmp_path / "data.nc")
+    append_group(path, "b", labelled_field(CLOCKS[0]))
+    tree = mz.load(path)
+    assert tree["a"].to_dataset().identical(tree["b"].to_dataset())
+
+
+def test_a_time_and_its_bounds_count_from_one_date(tmp_path):
+    edges = pd.date_range("2000", periods=3, freq="MS").values
+    coords = {
+        "time": ("time", edges[1:], {"bounds": "edges"}),
+        "edges": (("time", "side"), [edges[:2], edges[1:]]),
+    }
+    mz.save(dataset := xr.Dataset(coords=coords), tmp_path / "data.nc")
+    with netCDF4.Dataset(tmp_path / "data.nc") as file:
+        assert (file["time"][:] == file["edges"][:, 1]).all()
+    xr.testing.assert_identical(mz.load(tmp_path / "data.nc").drop_attrs(deep=False), dataset)
