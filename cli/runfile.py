@@ -59,6 +59,10 @@ class BaseRunFile(Settings):
     checkpoint: CheckpointTable = Field(default_factory=CheckpointTable)
     output: OutputTable = Field(default_factory=OutputTable)
 
+    def as_json(self) -> str:
+        """For a result, which should not depend on where it was made."""
+        return self.model_dump_json(exclude={"cluster", "checkpoint"})
+
     @property
     def device(self) -> str:
         """It stands in the table that holds the seed."""
