@@ -35,6 +35,7 @@ class ObservationsTable(Settings):
     decimal: str | None = None
     date_format: str | None = None
     encoding: str | None = None
+    lazy: bool = False
     memory: PositiveInt | None = None
 
     @field_validator("files", "variables", "coordinates", "ignore", mode="before")

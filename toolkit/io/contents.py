@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from mizzle.io.lazy import is_lazy, laid_out
 from mizzle.io.roles import Role, role_of
 from mizzle.io.times import holds_dates
 
@@ -74,7 +75,10 @@ class Contents:
     def take(self, dim: str, indexer: Any) -> None:
         """Keep the entries `indexer` along `dim`. An integer drops the dimension."""
         for name, variable in self.variables.items():
-            if dim in variable.dims:
+            if dim in variable.dims and is_lazy(variable):
+                own = np.arange(variable.sizes[dim])[indexer]
+                self.variables[name] = variable.isel({dim: own})
+            elif dim in variable.dims:
                 values = variable.data[(*[slice(None)] * variable.dims.index(dim), indexer, ...)]
                 dims = [d for d in variable.dims if d != dim or values.ndim == variable.ndim]
                 self.variables[name] = new_variable(dims, values, variable.attrs)
@@ -82,8 +86,7 @@ class Contents:
     def expand(self, dim: str, names: list[str]) -> None:
         """Give `names` a first dimension of length one."""
         for name in names:
-            old = self.variables[name]
-            self.variables[name] = new_variable((dim, *old.dims), old.data[np.newaxis], old.attrs)
+            self.variables[name] = laid_out(self.variables[name], (dim, *self.variables[name].dims))
 
     def drop(self, name: str) -> None:
         self.variables.pop(name, None)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from mizzle.errors import DataError
 from mizzle.io.contents import Contents, new_variable
+from mizzle.io.lazy import is_lazy, laid_out, mapped
 from mizzle.io.options import Options
 from mizzle.io.points import report_dimension, station_label
 from mizzle.io.projections import is_rotated, to_geographic
@@ -49,7 +50,11 @@ def finish(contents: Contents) -> None:
 
     for name, variable in contents.variables.items():
         if name not in bounds and variable.ndim > 1:
-            variable = variable.transpose(*sorted(variable.dims, key=rank))
+            variable = laid_out(variable, sorted(variable.dims, key=rank))
+        if is_lazy(variable):
+            contents.variables[name] = variable
+            variable.encoding = {}
+            continue
         values = variable.data
         if values.dtype.kind == "M" and _fits_nanoseconds(values):
             values = values.astype("datetime64[ns]")
@@ -247,10 +252,12 @@ def _merge_versions(contents: Contents) -> None:
     contents.drop("expver")
     for name, variable in contents.variables.items():
         if "expver" in variable.dims:
-            merged = variable.isel(expver=order[0])
-            for version in order[1:]:
-                merged = merged.fillna(variable.isel(expver=version))
-            contents.variables[name] = new_variable(merged.dims, merged.data, variable.attrs)
+            versions = [variable.isel(expver=version) for version in order]
+            contents.variables[name] = mapped(_first_present, variable.dtype, *versions)
+
+
+def _first_present(*versions: NDArray[Any]) -> NDArray[Any]:
+    return functools.reduce(lambda ours, other: np.where(pd.isna(ours), other, ours), versions)
 
 
 def _add_geographic(contents: Contents) -> None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from mizzle.io import cells
 from mizzle.io.calendars import decode_times, digit_units, is_dated
 from mizzle.io.contents import new_variable
-from mizzle.io.masking import STORAGE_ATTRIBUTES, Rules, decode
+from mizzle.io.masking import STORAGE_ATTRIBUTES, Rules, Verdict, decode
 from mizzle.io.options import Options
 from mizzle.io.report import Report
 from mizzle.io.roles import role_of
@@ -50,6 +50,7 @@ class Decoder:
         *,
         is_data: bool,
         dated: bool = True,
+        verdict: Verdict | None = None,
     ) -> xr.Variable:
         """`attrs` have been through `state`. Without `dated`, numbers stay numbers."""
         role, what = role_of(name, attrs), f"{name!r} in {self.source}"
@@ -61,7 +62,7 @@ class Decoder:
             rules = self._rules(
                 name, is_data=is_data and not is_dated(units), is_axis=dims == (name,)
             )
-            values = decode(stored, attrs, rules, self.report.masked[name])
+            values = decode(stored, attrs, rules, verdict or Verdict(), self.report.masked[name])
             units = units or (digit_units(values) if role == "time" else None)
             if dated and is_dated(units):
                 values = decode_times(values, str(units), str(attrs.get("calendar", "")), what)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mizzle.io.contents import Contents, new_variable
+from mizzle.io.lazy import is_lazy
 from mizzle.io.names import find_name
 from mizzle.io.options import Options
 from mizzle.io.report import Report
@@ -49,8 +50,10 @@ def apply_flags(
     contents: Contents, flags: dict[str, list[str] | None], options: Options, report: Report
 ) -> None:
     """Mask the values that are flagged as bad. Doubtful ones stay, and are told."""
-    data = contents.data
-    for name in flags.keys() & contents.variables.keys():
+    data = {name: variable for name, variable in contents.data.items() if not is_lazy(variable)}
+    for name in flags if "flags" not in options.ignore else ():
+        if name not in contents.variables:
+            continue
         flag = contents.variables[name]
         subjects = [
             subject

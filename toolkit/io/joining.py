@@ -1,6 +1,7 @@
 """Many files as one: joined along time, across stations, levels or members, and by variable."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from mizzle.errors import DataError
 from mizzle.io.calendars import STANDARD, as_cftime
 from mizzle.io.contents import Contents, new_variable
 from mizzle.io.formats import is_table
+from mizzle.io.lazy import deferred, is_lazy, laid_out, mapped, read_parts
 from mizzle.io.memory import require_room
 from mizzle.io.names import find_name
 from mizzle.io.points import ROW, blank, report_dimension
@@ -35,6 +37,7 @@ def join(files: list[Contents], memory: int) -> Contents:
             holders.setdefault(name, []).append(index)
     _check_sizes(files, places)
     firsts = [files[found[0]].variables[name] for name, found in holders.items()]
+    firsts = [variable for variable in firsts if not is_lazy(variable)]
     needed = sum(
         v.dtype.itemsize * math.prod(sizes.get(str(d), n) for d, n in v.sizes.items())
         for v in firsts
@@ -122,7 +125,7 @@ def _harmonise_axis(dim: str, files: list[Contents]) -> None:
                     contents.variables[name] = new_variable(variable.dims, dates, variable.attrs)
     for contents in files:
         own = contents.variables[dim]
-        values = _in_units_of(dim, files[0], files[0].variables[dim], contents, own)
+        values = _in_units_of(dim, files[0], files[0].variables[dim], contents, own).data
         contents.variables[dim] = new_variable(own.dims, values, files[0].variables[dim].attrs)
 
 
@@ -161,18 +164,19 @@ class _Joiner:
                     f"dimensions {variable.dims}, not {self.model.dims}."
                 )
         along = [dim for dim in dims if dim in places]
-        values = self._scatter(along, places, sizes) if along else self._shared()
-        return None if values is None else new_variable(dims, values, attrs)
+        joined = self._scatter(along, places, sizes) if along else self._shared()
+        if joined is not None:
+            joined.attrs = attrs
+        return joined
 
-    def _values(self, contents: Contents, variable: xr.Variable) -> NDArray[Any]:
-        if variable.dims != self.model.dims:
-            variable = variable.transpose(*self.model.dims)
+    def _alike(self, contents: Contents, variable: xr.Variable) -> xr.Variable:
+        """`variable` with the first file's order of dimensions, and its units."""
+        variable = laid_out(variable, self.model.dims)
         return _in_units_of(self.name, self.first, self.model, contents, variable)
 
-    def _shared(self) -> NDArray[Any] | None:
-        ours = self.model.data
+    def _shared(self) -> xr.Variable | None:
         for _, contents, variable in self.sources[1:]:
-            if _same(ours, self._values(contents, variable)):
+            if _same(self.model.values, self._alike(contents, variable).values):
                 continue
             if not self.model.ndim:
                 return None
@@ -186,28 +190,31 @@ class _Joiner:
                 "join them along. State `time`: a variable's name, or a pattern such as '%Y%m%d' "
                 "to find in each file's name."
             )
-        return np.asarray(ours)
+        return self.model
 
     def _scatter(self, along: list[str], places: Places, sizes: dict[str, int]) -> Any:
         axes = [self.model.dims.index(dim) for dim in along]
         owners = np.full([sizes[dim] for dim in along], -1, np.int32)
-        blocks = []
+        parts, spots = [], []
         for position, (index, contents, variable) in enumerate(self.sources):
-            where = np.ix_(*(np.asarray(places[dim][index]) for dim in along))
+            spots.append([np.asarray(places[dim][index]) for dim in along])
             if not self.is_coordinate:
-                self._claim(owners[where], position, along, [places[dim][index] for dim in along])
-            owners[where] = position
-            blocks.append((where, self._values(contents, variable)))
-        if len({"n" if v.dtype.kind in "fiub" else v.dtype.kind for _, v in blocks}) > 1:
+                self._claim(owners[np.ix_(*spots[-1])], position, along, spots[-1])
+            owners[np.ix_(*spots[-1])] = position
+            parts.append(self._alike(contents, variable))
+        dtypes = {part.dtype for part in parts}
+        if len({"f" if dtype.kind in "iub" else dtype.kind for dtype in dtypes}) > 1:
             return None
-        like = np.empty(0, np.result_type(*{values.dtype for _, values in blocks}))
-        gaps = bool((owners < 0).any())
+        dtype = np.result_type(*dtypes)
         shape = [sizes.get(str(dim), size) for dim, size in self.model.sizes.items()]
-        result = blank(shape, like, gaps=gaps)
+        if is_lazy(self.model):
+            read = partial(read_parts, parts, spots, axes, dtype)
+            return deferred(self.model.dims, shape, dtype, {}, read)
+        result = blank(shape, np.empty(0, dtype), gaps=bool((owners < 0).any()))
         front = np.moveaxis(result, axes, range(len(axes)))
-        for where, values in blocks:
-            front[where] = np.moveaxis(values, axes, range(len(axes)))
-        return result
+        for spot, part in zip(spots, parts, strict=True):
+            front[np.ix_(*spot)] = np.moveaxis(part.data, axes, range(len(axes)))
+        return new_variable(self.model.dims, result)
 
     def _claim(self, owners: NDArray[Any], position: int, along: list[str], own: list[Any]) -> None:
         """Refuse entries that this file repeats, or that an earlier one has filled."""
@@ -228,15 +235,15 @@ class _Joiner:
 
 def _in_units_of(
     name: str, first: Contents, model: xr.Variable, contents: Contents, variable: xr.Variable
-) -> NDArray[Any]:
+) -> xr.Variable:
     ours, theirs = model.attrs.get("units"), variable.attrs.get("units")
     if ours == theirs or variable.dtype.kind not in "fiu":
-        return np.asarray(variable.data)
+        return variable
+    units = {"source": str(theirs or "?"), "target": str(ours or "?"), "what": name}
+    converted = partial(convert, **units, difference=is_difference(name, variable.attrs))
     try:
-        difference = is_difference(name, variable.attrs)
-        return convert(
-            variable.data, str(theirs or "?"), str(ours or "?"), name, difference=difference
-        )
+        converted(np.zeros(1))
+        return mapped(converted, np.float64, variable)
     except DataError:
         raise DataError(
             f"{name!r} is in {ours!r} in {first.path}, but in {theirs!r} in {contents.path}. If "

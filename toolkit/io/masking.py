@@ -32,6 +32,14 @@ class Rules:
     least_sentinel: float = 0
 
 
+@dataclass
+class Verdict:
+    """What only the values can tell. `decode` fills in what is not yet known."""
+
+    limits_are_packed: bool | None = None
+    sentinels: list[float] | None = None
+
+
 def decoded_dtype(stored: np.dtype[Any], attrs: Mapping[str, Any]) -> np.dtype[Any]:
     """The smallest float that holds the values."""
     factors = [np.asarray(attrs[k]).dtype for k in ("scale_factor", "add_offset") if k in attrs]
@@ -39,7 +47,11 @@ def decoded_dtype(stored: np.dtype[Any], attrs: Mapping[str, Any]) -> np.dtype[A
 
 
 def decode(
-    stored: NDArray[Any], attrs: Mapping[str, Any], rules: Rules, counts: Counter[str]
+    stored: NDArray[Any],
+    attrs: Mapping[str, Any],
+    rules: Rules,
+    verdict: Verdict,
+    counts: Counter[str],
 ) -> NDArray[Any]:
     """The unpacked values, with NaN for each that is not data, counted by reason in `counts`."""
     dtype = decoded_dtype(stored.dtype, attrs)
@@ -54,7 +66,7 @@ def decode(
     masked = np.isnan(stored) if stored.dtype.kind == "f" else np.zeros(stored.shape, bool)
     masked = np.asarray(masked)
     counts[DECLARED] += int(np.count_nonzero(masked))
-    for reason, found in _faults(stored, signed, values, attrs, rules, masked):
+    for reason, found in _faults(stored, signed, values, attrs, rules, verdict, masked):
         if count := np.count_nonzero(found & ~masked):
             counts[reason] += int(count)
             masked |= found
@@ -70,6 +82,7 @@ def _faults(
     values: NDArray[Any],
     attrs: Mapping[str, Any],
     rules: Rules,
+    verdict: Verdict,
     masked: Mask,
 ) -> Iterator[tuple[str, Mask]]:
     """Each reason to mask, and where it applies. `masked` grows as the caller applies them."""
@@ -87,17 +100,26 @@ def _faults(
         low, high = rules.valid_range
         yield "outside the stated range", (values < low) | (values > high)
     elif rules.use_declared_range and (limits := _declared_range(attrs, signed, stored.dtype)):
-        outside = _outside_packed if packed else _outside
-        yield (
-            "outside the valid range",
-            outside(stored, *limits, *([values, attrs, masked] * packed)),
-        )
+        outside = _outside(stored, *limits)
+        if packed:
+            slack = abs(_factor(attrs, "scale_factor", 1)) / 2
+            unpacked = _outside(values, limits[0] - slack, limits[1] + slack)
+            if verdict.limits_are_packed is None:
+                losses = (
+                    float(np.mean(x[~masked])) if not masked.all() else 0.0
+                    for x in (outside, unpacked)
+                )
+                verdict.limits_are_packed = _are_packed(limits, stored.dtype, attrs, *losses)
+            outside = outside if verdict.limits_are_packed else unpacked
+        yield "outside the valid range", outside
     if stored.dtype.kind == "f":
         yield "infinite", np.isinf(stored)
-    for code in find_sentinels(stored[~masked] if masked.any() else stored, rules.least_sentinel):
+    if verdict.sentinels is None:
+        found = find_sentinels(stored[~masked] if masked.any() else stored, rules.least_sentinel)
         # Packing spreads real values over all the small positive codes.
-        if not packed or code <= -999:
-            yield f"equal to the undeclared code {code:g}", stored == code
+        verdict.sentinels = [code for code in found if not packed or code <= -999]
+    for code in verdict.sentinels:
+        yield f"equal to the undeclared code {code:g}", stored == code
 
 
 def _declared_range(
@@ -122,26 +144,21 @@ def _outside(stored: NDArray[Any], low: float, high: float) -> Mask:
     return np.asarray((stored < low) | (stored > high))
 
 
-def _outside_packed(
-    stored: NDArray[Any],
-    low: float,
-    high: float,
-    values: NDArray[Any],
+def _are_packed(
+    limits: Sequence[float],
+    stored: np.dtype[Any],
     attrs: Mapping[str, Any],
-    masked: Mask,
-) -> Mask:
+    lost_if_packed: float,
+    lost_if_unpacked: float,
+) -> bool:
     """CF says that limits are packed like the data, but many files give them unpacked."""
+    if (lost_if_packed > 0.5) != (lost_if_unpacked > 0.5):
+        return lost_if_unpacked > 0.5
+    stated = [limit for limit in limits if np.isfinite(limit)]
+    if stored.kind == "f" or not any(isinstance(limit, float) for limit in stated):
+        return True
     scale, offset = _factor(attrs, "scale_factor", 1), _factor(attrs, "add_offset", 0)
-    as_packed = _outside(stored, low, high)
-    as_unpacked = _outside(values, low - abs(scale) / 2, high + abs(scale) / 2)
-    limits = [limit for limit in (low, high) if np.isfinite(limit)]
-    looks_unpacked = stored.dtype.kind != "f" and any(isinstance(x, float) for x in limits)
-    if looks_unpacked:
-        reach = abs(float(offset)) + abs(float(scale)) * 256.0**stored.dtype.itemsize
-        looks_unpacked = all(abs(limit) <= reach for limit in limits)
-    likely, other = (as_unpacked, as_packed) if looks_unpacked else (as_packed, as_unpacked)
-    lost, otherwise = (np.count_nonzero(outside & ~masked) for outside in (likely, other))
-    return other if lost > np.count_nonzero(~masked) / 2 > otherwise else likely
+    return any(abs(limit) > abs(offset) + abs(scale) * 256.0**stored.itemsize for limit in stated)
 
 
 def _is_packed(attrs: Mapping[str, Any]) -> bool:

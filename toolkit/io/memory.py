@@ -8,7 +8,7 @@ def require_room(needed: float, budget: int, what: str) -> None:
         raise DataError(
             f"{what} would take {in_bytes(needed)} of memory, and the budget is "
             f"{in_bytes(budget)}. Name the `variables` that you need, `select` a region or a "
-            f"period, or raise `memory` to {int(needed * 1.01):_}."
+            f"period, read it `lazy`, or raise `memory` to {int(needed * 1.01):_}."
         )
 
 

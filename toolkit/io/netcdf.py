@@ -23,6 +23,7 @@ from mizzle.io.flags import apply_flags, find_flags
 from mizzle.io.formats import reading
 from mizzle.io.masking import decoded_dtype
 from mizzle.io.names import find_name
+from mizzle.io.on_disk import OnDisk
 from mizzle.io.options import Options
 from mizzle.io.report import Report
 from mizzle.io.roles import STATION_NAME, role_of
@@ -63,35 +64,67 @@ class NetcdfFile:
         self.names = self._wanted(group)
         self.axes = {n: self._decode(n, {}) for n in self.names if self.dims[n] == (n,)}
         self.slices = self._slices()
+        self.group, self.lazy = group, self._left_on_disk()
 
     @property
     def nbytes(self) -> int:
         total = 0
-        for name in self.names:
-            variable = self.stored[name]
-            sizes = zip(self.dims[name], variable.shape, strict=True)
-            count = math.prod(len(range(n)[self.slices.get(dim, slice(None))]) for dim, n in sizes)
-            numeric = getattr(variable.dtype, "kind", "O") in "fiu"
-            dtype = (
-                decoded_dtype(variable.dtype, self.attributes[name]) if numeric else np.dtype(int)
-            )
-            total += count * dtype.itemsize
+        for name in set(self.names) - self.lazy:
+            stored = self.stored[name].dtype
+            numeric = getattr(stored, "kind", "O") in "fiu"
+            dtype = decoded_dtype(stored, self.attributes[name]) if numeric else np.dtype(int)
+            total += math.prod(map(len, self._ranges(name))) * dtype.itemsize
         return total
 
     def read(self) -> Contents:
-        variables = {
-            name: self.axes[name][self.slices[name]] if name in self.slices
-            else self.axes[name] if name in self.axes
-            else self._decode(name, self.slices)
-            for name in self.names
-        }  # fmt: skip
+        variables = {name: self._variable(name) for name in self.names}
         contents = Contents(self.path, variables, self.coordinates & variables.keys(), self.attrs)
-        if "flags" not in self.options.ignore:
-            apply_flags(contents, self.flags, self.options, self.report)
+        apply_flags(contents, self.flags, self.options, self.report)
         for name in contents.data if self.options.variables else ():
             if name not in (self.options.variables or ()):
                 contents.drop(name)
         return contents
+
+    def _variable(self, name: str) -> xr.Variable:
+        if name in self.axes:
+            return self.axes[name][self.slices[name]] if name in self.slices else self.axes[name]
+        ranges = self._ranges(name) if name in self.lazy else ()
+        if not ranges or not all(ranges):
+            return self._decode(name, self.slices)
+        flags = {
+            flag: judged
+            for flag, judged in self.flags.items()
+            if flag == name
+            or (name in (judged or [name]) and set(self.dims[flag]) <= set(self.dims[name]))
+        }
+        names = {name, *flags}
+        attrs = {own: self.attributes[own] for own in names}
+        attrs[""] = {key: value for key, value in self.attrs.items() if key.endswith("_assessment")}
+        dims, starts = {own: self.dims[own] for own in names}, [own.start for own in ranges]
+        on_disk = OnDisk(
+            self.path, self.group.path[1:], name, flags, dims, attrs, starts, self.options
+        )
+        return on_disk.surveyed(self.group, [len(own) for own in ranges], self.report)
+
+    def _ranges(self, name: str) -> list[range]:
+        sizes = zip(self.dims[name], self.stored[name].shape, strict=True)
+        return [range(size)[self.slices.get(dim, slice(None))] for dim, size in sizes]
+
+    def _left_on_disk(self) -> set[str]:
+        """Lists of reports are read whole, since some are dropped and the rest rearranged."""
+        times = (
+            [n for n in self.names if role_of(n, self.attributes[n]) == "time" and self.dims[n]]
+            if self.options.lazy
+            else []
+        )
+        if not self.options.lazy or (times and not self.axes.keys() & times):
+            return set()
+        return {
+            name
+            for name in set(self.names) - self.coordinates
+            if self.dims[name] and getattr(self.stored[name].dtype, "kind", "O") in "fiu"
+            if not is_dated(self.attributes[name].get("units"))
+        }
 
     def _restore_clock(self, group: str) -> set[str]:
         """Undo what `mz.save` did to times that are plain numbers, and return their names."""

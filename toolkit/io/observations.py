@@ -45,6 +45,7 @@ def open_observations(
     decimal: str | None = None,
     date_format: str | None = None,
     encoding: str | None = None,
+    lazy: bool = False,
     memory: int | None = None,
 ) -> xr.Dataset:
     """Read a file, a list of files or a glob pattern into memory, as one Dataset.
@@ -64,6 +65,7 @@ def open_observations(
     good_flags: for each quality flag, the values to keep.
     ignore: checks to leave out, of "valid_range", "flags" and "sentinels".
     decimal, date_format, encoding: how text is written, where that is in doubt.
+    lazy: leave netCDF variables on disk, and read only the slices that are used.
     memory: the most bytes that the result may take.
     """
     arguments = dict(locals())

@@ -36,6 +36,7 @@ class Options:
     decimal: str | None = None
     date_format: str | None = None
     encoding: str = "utf-8-sig"
+    lazy: bool = False
     memory: int = field(default_factory=default_memory)
 
     @classmethod

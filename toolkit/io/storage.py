@@ -69,7 +69,6 @@ def save(result: xr.DataTree | xr.Dataset, path: PathLike) -> None:
         **root.attrs,
         "mizzle_format": FORMAT_VERSION,
         "mizzle_container": type(result).__name__,
-        "mizzle_numbers": "",
         CHANGES: _as_json(changes),
     }
     with replacing(path) as temporary, NETCDF_LOCK:
@@ -112,7 +111,7 @@ def load(path: PathLike, *, lazily: bool = False) -> Any:
         if not lazily:
             with tree:
                 tree.load()
-    for name in ("mizzle_format", "mizzle_container", "mizzle_numbers", CHANGES):
+    for name in ("mizzle_format", "mizzle_container", CHANGES):
         tree.attrs.pop(name, None)
     groups = {
         name: restored(node.to_dataset(inherit=False), changes.get(name, {}))

@@ -55,8 +55,7 @@ def read_table_contents(path: Path, options: Options, report: Report) -> Content
         contents.coordinates |= (
             {name} if is_label or holds_dates(contents.variables[name]) else set()
         )
-    if "flags" not in options.ignore:
-        apply_flags(contents, flags, options, report)
+    apply_flags(contents, flags, options, report)
     _assemble_time(contents, options)
     stated = [name for name in contents.variables if name in options.coordinates]
     wanted = [name for name in contents.data if name in (options.variables or ())]
