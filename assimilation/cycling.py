@@ -1,6 +1,5 @@
 """One cycle of forecast and analysis, as a pure step."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -93,7 +92,7 @@ class Cycler:
     setup: Any
     # Of the background check, in deviations.
     threshold: float
-    # The spread that inflation may give each estimated parameter: that of its prior.
+    # Of each estimated parameter's prior, in its unbounded form.
     parameter_spread: Tensor
 
     @classmethod
@@ -154,9 +153,13 @@ class Cycler:
                 )
             return members, [seen]
 
-        forecast, (*_, predicted) = run(state.members)
+        # A window's model error is added once, where it starts, and is then fitted with the state.
+        opening = index + 1 - max(lag, 1)
+        is_new = opening > 0 or not index
+        start = forecaster.disturbed(state.members, max(opening, 0)) if is_new else state.members
+        forecast, (*_, predicted) = run(start)
         return Problem(
-            state.members if lag else forecast,
+            start if lag else forecast,
             forecast,
             predicted,
             batch.values,
@@ -210,7 +213,9 @@ class Cycler:
         smoothed = None
         carried = launch if carried is None else system.bounded(carried)
         if start is not None and (leaving := index + 1 - method.lag) >= 0:
-            ((carried, _),) = self.forecaster.through(carried, range(leaving, leaving + 1))
+            carried, _ = self.forecaster.cycle(
+                carried, leaving, self.forecaster.schedule.batch(leaving)
+            )
             smoothed = system.bounded(start) if leaving else None
         following = Cycle(
             index + 1, state.count, carried, memory, inflation, state.leniency, state.safe_sizes
@@ -218,13 +223,16 @@ class Cycler:
         return Analysed(following, analysis, launch, factors, smoothed)
 
     def _inflated(self, members: Tensor, factors: Tensor | float, mixing: Tensor | None) -> Tensor:
-        if mixing is None and not isinstance(factors, Tensor) and factors == 1:
+        system, idle = self.forecaster.system, not isinstance(factors, Tensor) and factors == 1
+        if idle and mixing is None and not system.estimated:
             return members
-        mean, system = members.mean(0), self.forecaster.system
+        mean = members.mean(0)
         anomalies = members - mean
         if system.estimated:
-            spread = anomalies[:, system.state_size :].std(0)
-            room = (self.parameter_spread / spread).nan_to_num(1.0, math.inf).clamp(min=1.0)
-            limits = torch.cat([room.new_full((system.state_size,), math.inf), room])
-            factors = limits.clamp(max=factors)
+            assert isinstance(self.method, EnsembleKalman)
+            spread, least = anomalies[:, system.state_size :].std(0), self.method.least_spread
+            room = (self.parameter_spread / spread).nan_to_num(1.0, 1.0)
+            factors = torch.ones_like(mean) * factors
+            # Inflation takes no parameter past its prior.
+            factors[system.state_size :].clamp_(least * room, room.clamp(min=1.0))
         return (anomalies if mixing is None else mixing @ anomalies).mul_(factors).add_(mean)

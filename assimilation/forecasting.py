@@ -39,7 +39,6 @@ class Forecaster:
     def cycle(self, members: Tensor, cycle: int, batch: Batch) -> tuple[Tensor, Tensor]:
         """The members at the cycle's analysis time, and their predictions of its observations."""
         (start, end), key = self.schedule.edges[cycle : cycle + 2], self.key.child(cycle)
-        members = self._disturbed(members, key) if end > start else members
         if not batch.stops:
             forecast = self.advance(members, start, end, key)
             return forecast, predict(self.system, forecast, end, batch.network)
@@ -49,17 +48,29 @@ class Forecaster:
 
     def through(self, members: Tensor, cycles: range) -> Iterator[tuple[Tensor, Tensor]]:
         for cycle in cycles:
-            members, predicted = self.cycle(members, cycle, self.schedule.batch(cycle))
+            members, predicted = self.cycle(
+                self.disturbed(members, cycle), cycle, self.schedule.batch(cycle)
+            )
             yield members, predicted
 
     def free_run(self, members: Tensor, times: Sequence[float], label: str) -> Iterator[Tensor]:
         """The members at each of `times` after the first, which is their own."""
         for index, (start, end) in enumerate(itertools.pairwise(times)):
             key = self.key.child(label, index)
-            yield (members := self.advance(self._disturbed(members, key), start, end, key))
+            yield (
+                members := self.advance(
+                    self._disturbed(members, key.child("error")), start, end, key
+                )
+            )
 
     def advance(self, members: Tensor, start: float, end: float, key: Key) -> Tensor:
         return members if start == end else self._run(members, start, end, key, (), 0)[0]
+
+    def disturbed(self, members: Tensor, cycle: int) -> Tensor:
+        """`members` with the model error of the forecast that is to follow."""
+        if self.model_error is None or self.schedule.edges[cycle] == self.schedule.edges[cycle + 1]:
+            return members
+        return self._disturbed(members, self.key.child("error", cycle))
 
     def _disturbed(self, members: Tensor, key: Key) -> Tensor:
         if self.model_error is None:

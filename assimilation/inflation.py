@@ -3,6 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -13,8 +14,10 @@ if TYPE_CHECKING:
     from mizzle.assimilation.method import Problem
 
 # These were tuned on Lorenz-96, with 7 to 24 members, sparse observations and a wrong forcing.
-_SAMPLING, _INERTIA, _FADE = 4.5, 150.0, 0.002
-_LARGEST_SHARE, _LARGEST_SURPRISE, _MOST_REMOVED = 2.0, 9.0, 0.9999
+_SAMPLING, _INERTIA, _FADE, _URGENT_SHARE = 4.5, 150.0, 0.002, 0.05
+# The alarm is a running mean of standard scores, with this memory, and sounds past this level.
+_ALARM_MEMORY, _ALARM_LEVEL = 0.9, 3.0
+_LARGEST_SURPRISE, _MOST_REMOVED = 9.0, 0.9999
 
 
 class Moments:
@@ -23,7 +26,7 @@ class Moments:
     def __init__(self, members: Tensor) -> None:
         self.mean = members.mean(0)
         # Several times as fast as torch.var along this axis.
-        self.variance = (members - self.mean).square_().sum(0) / (len(members) - 1)
+        self.variance = (members - self.mean).pow_(2).sum(0) / (len(members) - 1)
 
 
 class Inflation(Settings):
@@ -95,10 +98,10 @@ class FiniteSize(Inflation):
 class Adaptive(Inflation):
     """Inflation that the observations call for, at each point if the analysis is local.
 
-    It has two parts. For sampling error, the variance grows with the squared increment over the
-    number of members. For model error, it gets back a share of what the analysis removed; that
-    share rises while innovations exceed what the spread explains, and falls while they do not.
-    Neither acts where observations have no effect.
+    For sampling error, the variance grows with the squared increment over the number of members.
+    For model error, it gets back a share of what the analysis removed; that share rises while
+    innovations exceed what the spread explains, and falls while they do not. Once they exceed it
+    beyond doubt, the variance is also raised outright. Nothing acts where observations do not.
     """
 
     name: ClassVar[str] = "adaptive"
@@ -116,9 +119,14 @@ class Adaptive(Inflation):
         expected = misfits.variance + 1
         leverage = misfits.variance / expected
         slope = leverage @ (misfits.mean.square() / expected - 1)
-        step = slope / (_INERTIA + leverage @ leverage / self.rate)
-        step = step.clamp(max=2 * self.rate)
-        share = (step if memory is None else (1 - _FADE) * memory + step).clamp(0.0, _LARGEST_SHARE)
+        curvature = leverage @ leverage
+        share, alarm = (0.0, 0.0) if memory is None else memory
+        score = (slope * (2 * curvature).rsqrt()).nan_to_num(0.0)
+        alarm = _ALARM_MEMORY * alarm + math.sqrt(1 - _ALARM_MEMORY**2) * score
+        needed = (self.rate * slope / curvature).nan_to_num(0.0).clamp(0.0, 2 * self.rate)
+        urgent = needed * (alarm - _ALARM_LEVEL).clamp(0.0, 1.0)
+        step = (slope / (_INERTIA + curvature / self.rate)).clamp(max=self.rate)
+        share = ((1 - _FADE) * share + step + _URGENT_SHARE * urgent).clamp(0.0, 1.0)
 
         before, after = Moments(problem.forecast), Moments(analysis)
         moved = ((after.mean - before.mean).square() / before.variance).nan_to_num(0.0, 0.0)
@@ -127,4 +135,6 @@ class Adaptive(Inflation):
         if not local:
             moved, removed = moved.mean(), removed.mean()
         sampling = min(1.0, _SAMPLING / len(analysis))
-        return (1 + sampling * moved + share * removed / (1 - removed)).sqrt(), share
+        reach = (removed / removed.max()).nan_to_num(1.0)
+        growth = sampling * moved + share * removed / (1 - removed) + urgent * reach
+        return (1 + growth).sqrt(), torch.stack([share, alarm.clamp(max=2 * _ALARM_LEVEL)])

@@ -21,7 +21,7 @@ def labelled_members(system: System, data: Labelled) -> Tensor:
     """A row of the state for each entry along the dimensions of `data` that are not the grid's."""
     dynamics = system.dynamics
     if isinstance(data, xr.Dataset):
-        data = data.rename(time="member_time") if "time" in data.dims else data
+        data = data.rename(time="sample") if "time" in data.dims else data
         whole = all(name in data for name in dynamics.variables)
         data = data if whole else dynamics.state_from(data)
     else:

@@ -17,7 +17,7 @@ from mizzle.assimilation.system import System
 from mizzle.dynamics.base import State
 from mizzle.dynamics.grid import Grid
 from mizzle.errors import DataError, ModelError, choices, listing
-from mizzle.execution.batching import DEFAULT_MEMORY, Executor, Rows
+from mizzle.execution.batching import Executor, Rows
 from mizzle.execution.guard import Guard
 from mizzle.execution.tensors import PLACEMENT, as_floats, as_tensor
 from mizzle.operators.frames import Frame
@@ -170,7 +170,7 @@ class _Operator:
             raise ModelError(f"{owner} reads nothing of the state.")
         self.function, self.names = function, tuple(example.asked)
         pair = {name: torch.stack([ones[name]] * 2) for name in self.names}
-        self.executor = Executor.plan(self._one, pair, placement, DEFAULT_MEMORY)
+        self.executor = Executor.plan(self._one, pair, placement)
 
     def _one(self, fields: Rows) -> Rows:
         return {"field": as_tensor(self.function(fields))}

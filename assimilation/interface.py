@@ -16,17 +16,17 @@ from mizzle.assimilation.method import Method
 from mizzle.assimilation.noise import Uncertainty
 from mizzle.assimilation.observed import Errors, Observations
 from mizzle.assimilation.run import Run
-from mizzle.assimilation.storing import InMemory, open_lazily, opened_store
+from mizzle.assimilation.storing import InMemory, opened_store
 from mizzle.assimilation.timing import Clock, as_times
 from mizzle.assimilation.twin import Twin
 from mizzle.dynamics.base import Dynamics
 from mizzle.dynamics.inputs import Labelled
 from mizzle.dynamics.simulation import simulate
-from mizzle.errors import ConvergenceWarning, SettingsError
+from mizzle.errors import ConvergenceWarning, DataError, SettingsError
 from mizzle.execution.checkpoints import CheckpointLike, Journal
 from mizzle.execution.tensors import Placement
 from mizzle.execution.workers import Workers
-from mizzle.io.storage import PathLike, check_writable, provenance
+from mizzle.io.storage import PathLike, check_writable, load, provenance
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -97,14 +97,15 @@ def assimilate(
         run = Run(
             experiment, background_check or math.inf, leads, keep_members, key, Workers(client)
         )
-        with opened_store(run.plans, run.dtype, output) as store:
+        about = {**run.about, **provenance(), **(attrs or {})}
+        with opened_store(run.plans, run.dtype, about, output) as store:
             groups, outcome = run.cycle(store, journal, progress)
-            store.finish(groups, {**run.about, **outcome, **provenance(), **(attrs or {})})
+            store.finish(groups, outcome)
     if outcome["problems"]:
         warnings.warn(outcome["problems"], ConvergenceWarning, stacklevel=2)
     if isinstance(store, InMemory):
         return store.tree
-    return open_lazily(output or "", dated=run.clock.dated)
+    return load(output or "", lazily=True)  # type: ignore[no-any-return]
 
 
 def forecast(dynamics: Dynamics, result: xr.DataTree, times: Any, **options: Any) -> xr.Dataset:
@@ -130,7 +131,11 @@ def forecast(dynamics: Dynamics, result: xr.DataTree, times: Any, **options: Any
 
 
 def as_dataset(initial: Labelled | xr.DataTree | None) -> Labelled | None:
-    """Of a whole result, its last ensemble."""
-    if not isinstance(initial, xr.DataTree):
-        return initial
-    return initial.children.get("ensemble", initial).to_dataset()
+    """Of a whole result, its last ensemble. A lone time is that of the state."""
+    if isinstance(initial, xr.DataTree):
+        initial = initial.children.get("ensemble", initial).to_dataset()
+    if isinstance(initial, xr.DataArray):
+        raise DataError("The initial state must be a Dataset, or map each variable to its values.")
+    if isinstance(initial, xr.Dataset) and initial.sizes.get("time") == 1:
+        return initial.squeeze("time")
+    return initial

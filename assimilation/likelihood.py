@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from mizzle.dynamics.inputs import Labelled
 from mizzle.errors import GradientError, SettingsError, listing
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import PLACEMENT, Placement, Value, as_tensor
+from mizzle.execution.whole_batch import on_whole_batch
 from mizzle.execution.workers import Workers
 from mizzle.program.primitives import factor
 from mizzle.program.run import Model, current_run
@@ -79,10 +80,7 @@ class FilterLikelihood:
             raise GradientError(
                 "A filter's likelihood has no gradient. Use method='auto', 'smc' or 'mh'."
             )
-        # The filter needs none of the mending that a program's own code gets.
-        with torch._C.DisableTorchFunction():
-            scores: Tensor = _OutsideVmap.apply(values, functools.partial(self._score_rows, names))
-        return scores
+        return on_whole_batch(functools.partial(self._score_rows, names), values)
 
     def _prepare(self) -> tuple[Cycler, Tensor]:
         if (placement := PLACEMENT.get()) not in self._prepared:
@@ -157,19 +155,3 @@ def filter_model(
         factor("observations", likelihood(dynamics.sample_parameters(*names)))
 
     return model
-
-
-class _OutsideVmap(torch.autograd.Function):
-    """Hands the function all the draws of a program's batch, so that they can share their noise."""
-
-    @staticmethod
-    def forward(values: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-        return function(values)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """There is no gradient to prepare for."""
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, values: Tensor, function: Any) -> tuple[Tensor, int]:
-        return _OutsideVmap.apply(values.movedim(in_dims[0], 0), function), 0

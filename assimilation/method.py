@@ -120,6 +120,9 @@ class EnsembleKalman(Method):
     inflation: Inflation = Field(default_factory=Adaptive)
     # Whether to mix the anomalies at random after each analysis, which evens out the members.
     rotate: bool = False
+    # The share of its prior's spread that an estimated parameter keeps. Chance correlations would
+    # otherwise take all of it, since nothing in a forecast gives any back.
+    least_spread: float = Field(default=0.05, ge=0, le=1)
 
     @field_validator("inflation", mode="before")
     @classmethod

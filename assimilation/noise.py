@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import xarray as xr
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mizzle.assimilation.geometry import Length, Space
 from mizzle.assimilation.system import System
+from mizzle.dynamics.base import Dynamics
 from mizzle.errors import SettingsError, listing
 from mizzle.execution.tensors import PLACEMENT
 from mizzle.settings import Settings
@@ -21,12 +22,12 @@ _REACH = 4
 class Noise(Settings):
     """Normal noise with a `deviation` for every variable, or for each that is named.
 
-    Its correlation is exp(-r^2 / (2 `length`^2)) along each horizontal axis. Without a `length`,
-    points are independent.
+    Its correlation is exp(-r^2 / (2 `length`^2)) along each horizontal axis. That too may go by
+    name. Without one, points are independent.
     """
 
     deviation: float | dict[str, float]
-    length: Length | None = None
+    length: Length | dict[str, Length] | None = None
 
 
 Uncertainty: TypeAlias = Noise | float | Mapping[str, float]
@@ -52,15 +53,11 @@ class Colouring:
         if not all(0 <= value < math.inf for value in deviations.values()):
             raise SettingsError(f"{what} is a deviation, so it cannot be {noise.deviation}.")
         self.system, self.deviations = system, deviations
-        space = None if noise.length is None else Space(dynamics, noise.length)
+        named = isinstance(noise.length, dict)
+        lengths: Any = noise.length if named else dict.fromkeys(deviations, noise.length)
+        dynamics.check_names(lengths, deviations, "noisy variable")
         self.smoothers = {
-            name: [
-                _Smoother(axis, dynamics.grid.sizes[dim], space.half_width_in_steps(dim), wraps)
-                for axis, dim in enumerate(dynamics.variables[name].dims, 1)
-                if space and space.half_width_in_steps(dim)
-                for wraps in [dim in dynamics.grid.periodic]
-            ]
-            for name in deviations
+            name: _smoothers(dynamics, name, lengths.get(name)) for name in deviations
         }
         self.shapes = {name: list(system.shapes[name]) for name in deviations}
         for name, smoothers in self.smoothers.items():
@@ -87,6 +84,17 @@ def standard_normals(shape: tuple[int, ...], generator: torch.Generator) -> Tens
     # Single precision is ample for noise, and four times as fast to draw.
     draws = torch.randn(shape, generator=generator, dtype=torch.float32, device=generator.device)
     return draws.to(PLACEMENT.get().dtype)
+
+
+def _smoothers(dynamics: Dynamics, name: str, length: Length | None) -> list["_Smoother"]:
+    if length is None:
+        return []
+    space, grid = Space(dynamics, length), dynamics.grid
+    return [
+        _Smoother(axis, grid.sizes[dim], steps, dim in grid.periodic)
+        for axis, dim in enumerate(dynamics.variables[name].dims, 1)
+        if (steps := space.half_width_in_steps(dim))
+    ]
 
 
 class _Smoother:

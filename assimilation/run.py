@@ -183,7 +183,8 @@ class Run:
         """The rest of a smoother's window, and the forecast from the last analysis."""
         if lag := self.method.lag:
             cycles = range(max(0, end.count + 1 - lag), end.count)
-            rest = [members for members, _ in self.forecaster.through(end.members, cycles)]
+            quiet = replace(self.forecaster, model_error=None)
+            rest = [members for members, _ in quiet.through(end.members, cycles)]
             recorder.add_smoothed([end.members, *rest] if end.count >= lag else rest)
         states = self.forecaster.free_run(self.latest, self.future.tolist(), "outlook")
         for index, members in enumerate(states):

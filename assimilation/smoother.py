@@ -7,8 +7,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from mizzle.assimilation.forecasting import Forecaster
 from mizzle.assimilation.inflation import FiniteSize
 from mizzle.assimilation.method import EnsembleKalman, Problem, Update
+from mizzle.errors import SettingsError
 
 
 class IEnKS(EnsembleKalman):
@@ -28,12 +30,19 @@ class IEnKS(EnsembleKalman):
     def lag(self) -> int:
         return self.window
 
+    def prepare(self, forecaster: Forecaster, members: Tensor) -> None:
+        if (dynamics := forecaster.system.dynamics).noisy:
+            raise SettingsError(
+                f"The smoother fits a deterministic run, but {type(dynamics).__name__} is "
+                "stochastic. Choose a filter, or give the noise as model_error."
+            )
+
     def analyse(self, problem: Problem, memory: None) -> Update:
         count, mean = len(problem.start), problem.start.mean(0)
         anomalies, forecast, predicted = problem.start - mean, problem.forecast, problem.predicted
         weights = anomalies.new_zeros(count)
         transform = inverse = torch.eye(count, dtype=mean.dtype, device=mean.device)
-        start, analysis = problem.start, forecast
+        start, analysis, effective = problem.start, forecast, _projection(anomalies)
         for iteration in range(self.iterations):
             if iteration:
                 forecast, (*_, predicted) = problem.rerun(start)
@@ -43,6 +52,7 @@ class IEnKS(EnsembleKalman):
             centre = predicted.mean(0)
             # The slope of the prediction along each of the original anomalies.
             slopes = inverse @ ((predicted - centre) * problem.precision)
+            slopes = slopes if effective is None else effective @ (effective.T @ slopes)
             curvatures, directions = torch.linalg.eigh(slopes @ slopes.T)
             curvatures = curvatures.clamp(min=0)
             stiffness = self._stiffness(curvatures, weights)
@@ -71,3 +81,14 @@ class IEnKS(EnsembleKalman):
         correction = (1 - 1 / count**2) ** (kept / 2)
         offset = (1 + 1 / count) / correction + weights.square().sum() / self.inflation.certainty
         return count * correction / offset
+
+
+def _projection(anomalies: Tensor) -> Tensor | None:
+    """A basis of the weights that move the state, if the members outnumber its variables.
+
+    Along the others a prediction's slope is only the model's curvature, which no step can follow.
+    """
+    if anomalies.shape[1] >= len(anomalies) - 1:
+        return None
+    basis, sizes, _ = torch.linalg.svd((anomalies / anomalies.norm(dim=0)).nan_to_num(0.0), False)
+    return basis * (sizes > 100 * torch.finfo(sizes.dtype).eps)  # type: ignore[no-any-return]

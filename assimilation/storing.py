@@ -11,8 +11,10 @@ import numpy as np
 import xarray as xr
 
 from mizzle.errors import DataError, SettingsError
-from mizzle.io.storage import NETCDF_LOCK, PathLike, replacing, save
+from mizzle.io.storage import NETCDF_LOCK, PathLike, append_group, replacing, save
 from mizzle.program.tracing import MAX_RESULT_BYTES
+
+Attrs = dict[str, Any]
 
 _REPLAYED_NUMBERS = 2**22
 
@@ -34,7 +36,7 @@ class Store(Protocol):
 
 
 class InMemory:
-    def __init__(self, plans: Mapping[str, Plan], dtype: str) -> None:
+    def __init__(self, plans: Mapping[str, Plan], dtype: str, attrs: Attrs) -> None:
         size = sum(
             math.prod(plan.shape(name)) for plan in plans.values() for name in plan.variables
         )
@@ -43,7 +45,7 @@ class InMemory:
                 f"This run would keep {size / 2**30:,.1f} GiB in memory; the limit is "
                 f"{MAX_RESULT_BYTES // 2**30} GiB. Give `output`, a file to stream it to."
             )
-        self.plans = plans
+        self.plans, self.attrs = plans, attrs
         self.arrays = {
             (group, name): np.full(plan.shape(name), np.nan, dtype)
             for group, plan in plans.items()
@@ -53,40 +55,43 @@ class InMemory:
     def write(self, group: str, name: str, first: int, values: Any) -> None:
         self.arrays[group, name][first : first + len(values)] = values
 
-    def finish(self, groups: Mapping[str, xr.Dataset], attrs: dict[str, Any]) -> None:
+    def finish(self, groups: Mapping[str, xr.Dataset], attrs: Attrs) -> None:
         filled = {
             group: plan.coords.assign(
                 {n: (dims, self.arrays[group, n], own) for n, (dims, own) in plan.variables.items()}
             )
             for group, plan in self.plans.items()
         }
-        self.tree = xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **filled, **groups})
+        self.tree = xr.DataTree.from_dict(
+            {"/": xr.Dataset(attrs=self.attrs | attrs), **filled, **groups}
+        )
 
 
 class OnDisk:
     """The file is one that `mz.save` could have written."""
 
-    def __init__(self, plans: Mapping[str, Plan], dtype: str, path: Path) -> None:
+    def __init__(self, plans: Mapping[str, Plan], dtype: str, attrs: Attrs, path: Path) -> None:
         import netCDF4
 
-        save(xr.DataTree.from_dict({group: plan.coords for group, plan in plans.items()}), path)
+        outline = {group: plan.coords for group, plan in plans.items()}
+        save(xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **outline}), path)
         with NETCDF_LOCK:
             self.path, self.file = path, netCDF4.Dataset(path, "a")
             for group, plan in plans.items():
-                for name, (dims, attrs) in plan.variables.items():
+                for name, (dims, own) in plan.variables.items():
                     made = self.file[group].createVariable(name, dtype, dims, fill_value=np.nan)
-                    made.setncatts(dict(attrs))
+                    made.setncatts(dict(own))
 
     def write(self, group: str, name: str, first: int, values: Any) -> None:
         with NETCDF_LOCK:
             self.file[group][name][first : first + len(values)] = values
 
-    def finish(self, groups: Mapping[str, xr.Dataset], attrs: dict[str, Any]) -> None:
+    def finish(self, groups: Mapping[str, xr.Dataset], attrs: Attrs) -> None:
         with NETCDF_LOCK:
             self.file.setncatts(attrs)
             self.close()
-            for group, data in groups.items():
-                data.drop_encoding().to_netcdf(self.path, "a", group=group, engine="netcdf4")
+        for group, data in groups.items():
+            append_group(self.path, group, data)
 
     def close(self) -> None:
         with NETCDF_LOCK:
@@ -156,19 +161,11 @@ class Resumable:
 
 @contextlib.contextmanager
 def opened_store(
-    plans: Mapping[str, Plan], dtype: str, output: PathLike | None
+    plans: Mapping[str, Plan], dtype: str, attrs: Attrs, output: PathLike | None
 ) -> Iterator[InMemory | OnDisk]:
     """A file that is already at `output` stays until the new one is whole."""
     if output is None:
-        yield InMemory(plans, dtype)
+        yield InMemory(plans, dtype, attrs)
         return
-    with replacing(output) as path, contextlib.closing(OnDisk(plans, dtype, path)) as store:
+    with replacing(output) as path, contextlib.closing(OnDisk(plans, dtype, attrs, path)) as store:
         yield store
-
-
-def open_lazily(path: PathLike, *, dated: bool) -> xr.DataTree:
-    with NETCDF_LOCK:
-        tree = xr.open_datatree(Path(path).expanduser(), engine="netcdf4", decode_times=dated)
-    for name in ("mizzle_format", "mizzle_container", "mizzle_numbers"):
-        del tree.attrs[name]
-    return tree

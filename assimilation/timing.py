@@ -55,7 +55,9 @@ class Clock:
             )
         if self.dated:
             try:
-                elapsed = (values - self.origin).astype("timedelta64[us]") / np.timedelta64(1, "s")
+                elapsed = np.asarray(values - self.origin, "timedelta64[us]") / np.timedelta64(
+                    1, "s"
+                )
             except TypeError:
                 raise DataError(
                     f"{what} holds {values.flat[0]!r}, which cannot be compared with "

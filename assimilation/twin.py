@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 import xarray as xr
 from pydantic import Field, InstanceOf, SkipValidation, model_validator
 from torch import Tensor
@@ -33,6 +32,8 @@ class Twin(Settings):
     interval: float | None = Field(default=None, gt=0, lt=math.inf)
     stride: int = Field(default=1, ge=1)
     network: SkipValidation[Observations | None] = Field(default=None, exclude=True)
+    # As for `Observed`. At 1 the members run free.
+    withhold: float = Field(default=0.0, ge=0, le=1)
     params: dict[str, float] = Field(default_factory=dict)
     dynamics: InstanceOf[Dynamics] | None = Field(default=None, exclude=True)
     # Without an initial state: the first spread and error, as a share of those of the model's own
@@ -71,7 +72,7 @@ class Twin(Settings):
             field = dynamics.fields[name]
             dims = ("time", *field.dims)
             blank[name] = (dims, np.broadcast_to(0.0, [blank.sizes[d] for d in dims]), field.attrs)
-        return described(blank, error, dynamics)
+        return [replace(own, withhold=self.withhold) for own in described(blank, error, dynamics)]
 
 
 def run_truth(forecaster: Forecaster, system: System, start: Tensor, key: Key) -> dict[str, Tensor]:
@@ -108,5 +109,5 @@ def run_truth(forecaster: Forecaster, system: System, start: Tensor, key: Key) -
     constants: Sequence[str] = [name for name in wanted.estimated if name in system.params]
     return {
         **{name: rows[:, system.columns[name]] for name in shared},
-        **{name: torch.as_tensor(system.params[name]).expand(len(rows), 1) for name in constants},
+        **{name: system.params[name].expand(len(rows), 1) for name in constants},
     }

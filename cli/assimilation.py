@@ -22,14 +22,16 @@ from mizzle.cli.priors import read_priors
 from mizzle.cli.runfile import BaseRunFile, ModelTable
 from mizzle.cli.user_code import build_dynamics, find_function
 from mizzle.dynamics.base import Dynamics
+from mizzle.dynamics.inputs import checked_fields
 from mizzle.errors import ConvergenceWarning, DataError, SettingsError, choices
 from mizzle.io.observations import open_observations
 from mizzle.io.paths import check_writable, find_files
-from mizzle.io.storage import load, save
+from mizzle.io.storage import load, reading, save
 from mizzle.settings import Settings
 
 _MOST_CYCLES = 10_000_000
 Deviations = float | dict[str, float]
+Lengths = float | str | dict[str, float | str] | None
 
 
 class FilterTable(Settings):
@@ -45,7 +47,7 @@ class FilterTable(Settings):
     every: Annotated[FiniteFloat, Field(gt=0)] | None = None
     estimate: list[str] = Field(default_factory=list)
     model_error: Deviations | None = None
-    model_error_length: float | str | None = None
+    model_error_length: Lengths = None
     leads: StrictInt = 0
     keep_members: bool = False
     # Cycles that the printed summary leaves out.
@@ -62,7 +64,7 @@ class InitialTable(Settings):
     from_observations: bool = False
     values: dict[str, Any] = Field(default_factory=dict)
     spread: Deviations | None = None
-    spread_length: float | str | None = None
+    spread_length: Lengths = None
     spin_up: float = 0.0
     start: float | datetime.datetime | str | None = None
 
@@ -113,7 +115,7 @@ def run(
             raise SettingsError(f"The output {output} is also an input. Choose another name.")
     options = {
         "method": parse_method(table.method, table.model_extra or {}),
-        "attrs": {"run_file": run_file.model_dump_json()},
+        "attrs": {"run_file": run_file.as_json()},
         "progress": progress,
         "client": client,
         "checkpoint": checkpoint,
@@ -139,15 +141,16 @@ def _cycle(run_file: RunFile, **options: Any) -> xr.DataTree:
     data = None if is_twin else _open(run_file.observations)
     dynamics = build_dynamics(run_file.model, data)
     if data is None:
-        options |= {"observations": da.Twin(**run_file.twin or {}), "error": table.error}
-        if table.withhold or table.operators or table.every:
-            raise SettingsError("withhold, operators and every need observation files.")
+        twin = da.Twin(**{"withhold": table.withhold} | (run_file.twin or {}))
+        options |= {"observations": twin, "error": table.error}
+        if table.operators or table.every:
+            raise SettingsError("operators and every need observation files.")
     else:
         options["observations"] = _observed(data, table, dynamics)
         options["times"] = None if table.every is None else _every(data, table.every, dynamics)
     return da.assimilate(
         dynamics,
-        initial=_initial(initial, data),
+        initial=_initial(initial, data, dynamics),
         spread=_noise(initial.spread, initial.spread_length),
         spin_up=initial.spin_up,
         start=initial.start,
@@ -203,24 +206,33 @@ def _every(data: xr.Dataset, every: float, dynamics: Dynamics) -> xr.DataArray:
     return xr.DataArray(clock.labels(first + every * np.arange(count)))
 
 
-def _initial(table: InitialTable, data: xr.Dataset | None) -> Any:
-    if sum(map(bool, (table.files, table.from_observations, table.values))) > 1:
-        raise SettingsError("[initial] takes one of files, from_observations and values.")
+def _initial(table: InitialTable, data: xr.Dataset | None, dynamics: Dynamics) -> Any:
+    """The state in the files or the first observations, with `values` for other variables."""
+    if table.files and table.from_observations:
+        raise SettingsError("[initial] takes either files or from_observations.")
     if table.from_observations:
         if data is None or (time := time_of(data)) is None or time.ndim != 1:
             raise SettingsError("from_observations needs observation files with a time axis.")
         # That time's values are in the state, and must not count twice.
-        return data.isel({time.dims[0]: 0}).assign_attrs(analysed=1)
-    if table.files is None:
+        state = data.isel({time.dims[0]: 0}).assign_attrs(analysed=1)
+    elif table.files:
+        files = find_files(table.files)
+        state = at_one_time(read_members(files, None)) if len(files) > 1 else _one_file(files[0])
+    else:
         return table.values or None
-    files = find_files(table.files)
-    if len(files) > 1:
-        return at_one_time(read_members(files, None))
-    saved = load(files[0])
-    return saved if "ensemble" in getattr(saved, "children", ()) else open_observations(files)
+    return state.assign(checked_fields(dynamics, table.values, whole=False))
 
 
-def _noise(deviation: Deviations | None, length: float | str | None) -> da.Noise | None:
+def _one_file(path: Path) -> xr.Dataset:
+    with reading(path) as file, xr.open_datatree(file, decode_times=False) as tree:
+        is_result = "ensemble" in tree.children
+    if not is_result:
+        return open_observations(path)
+    with load(path, lazily=True) as result:
+        return result["ensemble"].to_dataset().load()  # type: ignore[no-any-return]
+
+
+def _noise(deviation: Deviations | None, length: Lengths) -> da.Noise | None:
     return None if deviation is None else da.Noise(deviation=deviation, length=length)
 
 

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import xarray as xr
+
+import mizzle as mz
+from mizzle import assimilation as da
+
+NOON = np.datetime64("2020-06-01T12:00", "ns")
+
+
+@pytest.fixture
+def members():
+    """A sea with an island, stored as (lon, lat) with the latitude descending."""
+    rng = np.random.default_rng(0)
+    sst = 290 + rng.normal(size=(6, 1, 1, 1)) + 0.3 * rng.normal(size=(6, 1, 8, 5))
+    sst[:, :, 6, 1] = np.nan
+    dims = ("member", "time", "lon", "lat")
+    return xr.Dataset(
+        {
+            "sst": (dims, sst, {"units": "K"}),
+            "ice": (dims, np.clip(290.5 - sst, 0, 1)),
+            "depth": (dims[2:], rng.uniform(size=(8, 5))),
+        },
+        {"time": [NOON], "lon": np.arange(170.0, 210, 5), "lat": np.arange(20.0, -1, -5)},
+    )
+
+
+@pytest.fixture
+def files(members, tmp_path):
+    for index in range(6):
+        (folder := tmp_path / f"member{index}").mkdir()
+        members.isel(member=index).assign_attrs(history="model").to_netcdf(folder / "restart.nc")
+    return str(tmp_path / "member*" / "restart.nc")
+
+
+@pytest.fixture
+def buoys():
+    """One across the date line, one beside the island, one outside, and one a day late."""
+    coords = {
+        "lon": ("n", [-175.0, -161.0, 0.0, 180.0]),
+        "lat": ("n", [10.0, 14.0, 10.0, 5.0]),
+        "time": ("n", NOON + np.array([600, 0, 0, 86400], "timedelta64[s]")),
+    }
+    return xr.DataArray([18.5, 17.0, 17.0, 17.0], coords, "n", "sst", {"units": "degC"})
+
+
+def test_member_files_get_the_kalman_update(members, files, buoys, tmp_path):
+    options = {"error": 0.5, "window": 3600, "bounds": {"ice": (0, 1)}, "folder": tmp_path / "out"}
+    result = da.analyse(files, buoys, "etkf", **options)
+    counts = da.summary(result)["sst"][["used", "missing", "outside", "untimely"]]
+    assert counts.tolist() == [1, 1, 1, 1]
+    paths = sorted((tmp_path / "out").glob("member*/restart.nc"))
+    written = xr.concat(map(xr.load_dataset, paths), "member", data_vars="all")
+    prior, seen = members["sst"], members["sst"].sel(lon=185, lat=10, drop=True)
+    gain = xr.cov(prior, seen, "member") / (seen.var(ddof=1) + 0.25)
+    expected = prior.mean("member") + gain * (291.65 - seen.mean())
+    np.testing.assert_allclose(written["sst"].mean("member"), expected)
+    np.testing.assert_allclose(result["analysis"]["sst"], expected[0])
+    assert written["ice"].min() == 0 and written["ice"].mean() < members["ice"].mean()
+    assert (written["depth"] == members["depth"]).all() and written.attrs["history"] == "model"
+    assert result["analysis"]["time"] == NOON
+    assert mz.plots.innovations(result).axes[0].has_data()
+
+
+def test_a_dataset_and_timeless_observations_will_do(members, files, buoys):
+    timeless = buoys[:1].drop_vars("time")
+    options = {"error": 0.5, "half_width": "600 km"}
+    first = da.analyse(members.isel(time=0, drop=True).rename(member="number"), timeless, **options)
+    second = da.analyse(files, timeless, **options)
+    np.testing.assert_allclose(first["ensemble"]["sst"], second["ensemble"]["sst"])
+    change = first["analysis"]["sst"] - first["forecast"]["sst"]
+    assert change.sel(lon=185, lat=10) > 0.5 and change.sel(lon=205, lat=0) == 0
+
+
+def test_what_would_lose_data_is_refused(members, files, buoys, tmp_path):
+    with pytest.raises(mz.SettingsError, match="replace the members"):
+        da.analyse(files, buoys, error=0.5, folder=tmp_path)
+    with pytest.raises(mz.SettingsError, match="at least two members"):
+        da.analyse(tmp_path / "member0" / "restart.nc", buoys, error=0.5)
+    top = float(members["sst"].max())
+    packing = {
+        "dtype": "int16",
+        "scale_factor": 1e-4,
+        "add_offset": top - 3.27,
+        "_FillValue": -32768,
+    }
+    members.to_netcdf(tmp_path / "all.nc", encoding={"sst": packing})
+    with pytest.raises(mz.DataError, match="does not fit the packing"):
+        da.analyse(
+            tmp_path / "all.nc",
+            (0 * buoys[:1] + top - 272.9).assign_attrs(units="degC"),
+            error=0.1,
+            window=600,
+            folder=tmp_path / "out",
+        )
+    assert not list((tmp_path / "out").iterdir())
