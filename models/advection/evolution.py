@@ -22,6 +22,8 @@ _BANDS_PER_OCTAVE = 2
 _TABLE, _SAMPLE = 2048, 2**15
 # Pairs of made members, whose scores are the ones that a table ranks.
 _TRIALS = 4
+# The wind was fitted to the frames that show the losses, and windows leak long waves into short.
+_OPTIMISM = 1.3
 # Waves wrap round, so the frame gets a mirrored margin of this share of its size.
 _MARGIN = 1 / 16
 # Scores fall away from the edge of a dry area over this share of the frame, and by this much.
@@ -88,8 +90,17 @@ class Evolution:
             # Noise in the frames is all lost in one interval, and then the exponent is near zero.
             exponent = (losses[-1] / losses[0]).log() / math.log(ages[-1] / ages[0])
             exponent = torch.where(losses[-1] > 2.5, exponent.clamp(min=1), exponent).clamp(0, 1.5)
-        parts = (power.sqrt()[band], losses[0][band], exponent[band])
+        parts = (power.sqrt()[band], _OPTIMISM * losses[0][band], exponent[band])
         return cls(tuple(padded.shape), scores, known, ordered, spectrum, *parts, ages[0])
+
+    def survival(self, lead: float) -> float:
+        """The share that is left at `lead` of the slopes by which one interval's motion shows."""
+        first = self._kept(self.interval)
+        weights = (self.amplitude * _frequencies(self.shape, first.device)).square() * first**2
+        return float(((weights * self._kept(lead) / first).sum() / weights.sum()).nan_to_num(1.0))
+
+    def _kept(self, lead: float) -> Tensor:
+        return torch.exp(-(self.loss * (lead / self.interval) ** self.power).clamp(max=20))
 
     def members(
         self, leads: Sequence[float], count: int, generator: torch.Generator
@@ -117,7 +128,7 @@ class Evolution:
         self, lead: float, generator: torch.Generator
     ) -> tuple[Tensor, Tensor, Tensor, "_Table"]:
         """What is kept of each wave, the field that this makes, and the local strength of noise."""
-        kept = torch.exp(-(self.loss * (lead / self.interval) ** self.power).clamp(max=20))
+        kept = self._kept(lead)
         expected = self._image(self.spectrum * kept)
         lost = self._image(self.spectrum * (1 - kept.square()).sqrt()).square()
         reach = lost.new_tensor((_NEARBY * max(lost.shape)) ** 2 / 2)
@@ -163,10 +174,14 @@ def _with_margin(image: Tensor) -> Tensor:
     return functional.pad(image[None], margins, mode="reflect")[0]
 
 
+def _frequencies(shape: Sequence[int], device: torch.device) -> Tensor:
+    down = torch.fft.fftfreq(shape[0], device=device)[:, None]
+    return torch.hypot(down, torch.fft.rfftfreq(shape[1], device=device))
+
+
 def _bands(image: Tensor) -> Tensor:
     """The band of each wave of the half spectrum, from the longest up."""
-    down = torch.fft.fftfreq(image.shape[0], device=image.device)[:, None]
-    waves = torch.hypot(down, torch.fft.rfftfreq(image.shape[1], device=image.device))
+    waves = _frequencies(image.shape, image.device)
     return (_BANDS_PER_OCTAVE * torch.log2((waves * min(image.shape) / 2).clamp(min=1))).long()
 
 

@@ -42,7 +42,10 @@ def matern(distances: Tensor, length: float) -> Tensor:
 
 
 def posterior_mean(likelihood: Quadratic, covariance: Tensor) -> Tensor:
-    system = torch.eye(len(covariance)).to(covariance) + likelihood.information @ covariance
+    system = (
+        torch.eye(len(covariance), dtype=covariance.dtype, device=covariance.device)
+        + likelihood.information @ covariance
+    )
     mean: Tensor = covariance @ torch.linalg.solve(system, likelihood.score)
     return mean
 
@@ -55,7 +58,10 @@ class Intervals:
         self._evidence, self._basis = evidence, basis
         self._scores = (evidence.score.mT @ basis).flatten(1)
         self._coupling = (evidence.information.permute(0, 2, 3, 1) @ basis).flatten(2)
-        total = evidence.information.sum(1) + torch.eye(2).to(basis) / widest[:, None, None] ** 2
+        total = (
+            evidence.information.sum(1)
+            + torch.eye(2, dtype=basis.dtype, device=basis.device) / widest[:, None, None] ** 2
+        )
         # The covariance of each uniform part, were the field known.
         self.errors: Tensor = torch.linalg.inv(total)
         # How it gives way to a change of the field.
@@ -135,8 +141,8 @@ def _scatter(strengths: Tensor, left: Tensor, typical: float) -> tuple[float, fl
         return _DISPERSION, typical
     telling = strengths > 1e-5 * strengths.amax(1, keepdim=True)
     strengths, squares = strengths[telling], left[telling].square() / strengths[telling]
-    dispersions = torch.logspace(-0.3, 1.5, 16).to(strengths)
-    standard = torch.linspace(-4, 3, 36).to(strengths)
+    dispersions = torch.logspace(-0.3, 1.5, 16, dtype=strengths.dtype, device=strengths.device)
+    standard = torch.linspace(-4, 3, 36, dtype=strengths.dtype, device=strengths.device)
     eddies = typical * torch.exp(_LOG_SPREAD * standard)
     costs = []
     for dispersion in dispersions:
@@ -164,7 +170,7 @@ def prior_covariance(
     likelihood: Quadratic, distances: Tensor, lengths: Sequence[float], variability: float
 ) -> Tensor:
     """The Matern covariance, averaged over its length and strength as the data weigh them."""
-    standard = torch.linspace(-4, 4, 49).to(distances)
+    standard = torch.linspace(-4, 4, 49, dtype=distances.dtype, device=distances.device)
     variances = (_FIELD_STRENGTH * variability * torch.exp(_LOG_SPREAD * standard))[:, None] ** 2
     kernels, logs = [matern(distances, length) for length in lengths], []
     for kernel in kernels:

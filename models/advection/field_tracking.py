@@ -131,7 +131,7 @@ def _conclude(
     intervals = fitter.intervals(evidence, motion, max(motion.lattice.shape))
     likelihood, dispersion = intervals.with_scatter(fitter.distances, fitter.variability)
     score, information = _about_zero(likelihood, motion)
-    identity = torch.eye(len(score)).to(score)
+    identity = torch.eye(len(score), dtype=score.dtype, device=score.device)
     blur = torch.linalg.inv(identity + (_NODE_FLOOR * speed.median()) ** 2 * information)
     likelihood = Quadratic(blur @ score, blur @ information)
     modes = Modes.of(

@@ -15,7 +15,7 @@ from mizzle.execution.tensors import as_floats, as_tensor
 from mizzle.io.units import convert
 from mizzle.models.advection.ground import EARTH_RADIUS, axis_of, mean_steps, positions
 from mizzle.models.advection.images import fill_gaps
-from mizzle.models.advection.resampling import Places, look_up, pixel_places
+from mizzle.models.advection.resampling import look_up, to_grid
 
 _CLOSEST_POINTS = 3
 _DEGREE = EARTH_RADIUS * math.pi / 180
@@ -155,11 +155,10 @@ class Lattice:
         shift = velocity * (seconds / self.spacing)
         shear = max(float(shift.diff(dim=axis).abs().max()) for axis in (-2, -1))
         steps = min(max(1, math.ceil(shear / _TURN)), 64)
-        shift, (rows, columns) = shift / steps, pixel_places(shift)
+        shift = shift / steps
 
         def at(offset: Tensor) -> Tensor:
-            down, across = offset.unbind(-3)
-            return look_up(shift, Places.at(rows + down, columns + across, shift.shape[-2:]))
+            return look_up(shift, to_grid(offset))
 
         offset = None if moved is None else moved / self.spacing
         for _ in range(steps):

@@ -89,7 +89,9 @@ def measure(level: Level, motion: Motion) -> Evidence:
     scale = (related * motion.durations / level.factor)[:, None, None]
     score = scale * torch.einsum("pcd,dtp->tpc", to_wind, score.flatten(2)) / colour
     information = torch.einsum("pcd,tpde,pfe->tpcf", to_wind, _matrices(gram), to_wind)
-    return Evidence(score, scale[..., None] ** 2 * information / colour, related, support)
+    information = scale[..., None] ** 2 * information / colour
+    # Frames with nothing in common give no band any weight, and so zero over zero.
+    return Evidence(score.nan_to_num(0.0), information.nan_to_num(0.0), related, support)
 
 
 def _problem(level: Level, motion: Motion, index: int) -> Problem:
@@ -156,7 +158,9 @@ def _signal_share(agreed: Tensor, gram: Tensor, chance: float) -> Tensor:
     Along a stripe, or in clear sky, the slopes are only noise, and would seem to confirm any wind.
     """
     size = gram.diagonal(0, 1, 2).sum(1)
-    ridge = (1e-3 * size + 1e-9 * size.mean() + 1e-300)[:, None, None] * torch.eye(2).to(gram)
+    ridge = (1e-3 * size + 1e-9 * size.mean() + 1e-300)[:, None, None] * torch.eye(
+        2, dtype=gram.dtype, device=gram.device
+    )
     root = torch.linalg.cholesky_ex(gram + ridge).L
     inverse = torch.linalg.inv_ex(root).inverse
     shares, directions = torch.linalg.eigh((inverse @ agreed @ inverse.mT).nan_to_num(0.0))

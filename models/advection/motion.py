@@ -4,12 +4,11 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from mizzle.models.advection.images import Level
 from mizzle.models.advection.lattice import Lattice
-from mizzle.models.advection.resampling import Places, look_up, look_up_linearly, pixel_places
+from mizzle.models.advection.resampling import depth_inside, look_up, look_up_linearly, to_grid
 
 
 @dataclass(frozen=True)
@@ -43,14 +42,10 @@ def fetch(
     image: Tensor, known: Tensor, lattice: Lattice, moved: Tensor, factor: int
 ) -> tuple[Tensor, Tensor]:
     """`image` where each pixel has `moved` to, and a weight that fades where it is not known."""
-    down, across = lattice.upsampled((moved / factor).to(image), factor)
-    rows, columns = pixel_places(image)
-    rows, columns = rows + down, columns + across
-    weight = torch.ones_like(image)
-    for place, size in zip((rows, columns), image.shape, strict=True):
-        depth = ((size - 3) / 2 - (place - (size - 1) / 2).abs()) / max(3, size / 48)
-        weight *= torch.sin(depth.clamp_(0, 1) * (math.pi / 2)).square_()
-    places = Places.at(rows, columns, image.shape)
+    grid = to_grid(lattice.upsampled((moved / factor).to(image), factor))
+    depth = depth_inside(grid, -1) / max(3, min(image.shape) / 48)
+    across, down = depth.clamp_(0, 1).mul_(math.pi / 2).sin_()
+    weight = across * down
     if not known.all():
-        weight *= look_up_linearly(known[None].to(image), places.grid)[0].square()
-    return look_up(image[None], places)[0], weight
+        weight *= look_up_linearly(known[None].to(image), grid)[0]
+    return look_up(image[None], grid)[0], weight.square_()

@@ -19,8 +19,8 @@ from mizzle.models.advection.evolution import Evolution
 from mizzle.models.advection.frames import Frames, find_frames
 from mizzle.models.advection.images import filled_areas
 from mizzle.models.advection.lattice import Lattice
-from mizzle.models.advection.resampling import look_up_linearly, pixel_places
-from mizzle.models.advection.wind_draws import winds_at_points
+from mizzle.models.advection.resampling import depth_inside, look_up_linearly, to_grid
+from mizzle.models.advection.wind_draws import uniform_winds, winds_at_points
 from mizzle.program.tracing import MAX_RESULT_BYTES
 
 # How many earlier frames may show how long each scale lasts, and how much of each must be in view.
@@ -43,8 +43,9 @@ def nowcast(
 
     Each member is the latest frame, carried by its own draw of the wind in `fit`, a result of
     `wind_field` or `cloud_advection`. With `evolve`, its pattern also changes at random, each scale
-    as fast as it did in the last few frames. Without, the spread is only that of the wind, and far
-    too small for rain. What comes from outside the frame is unknown, and NaN.
+    as fast as it did in the last few frames, and the wind's local detail fades with it. Without,
+    the spread is only that of the wind, and far too small for rain. What comes from outside the
+    frame is unknown, and NaN.
     """
     for name, number in (("steps", steps), ("members", members)):
         if not isinstance(number, int | np.integer) or number < 1:
@@ -61,16 +62,19 @@ def nowcast(
 
     with torch.no_grad(), placement.active():
         lattice, recent = Lattice(frames.images[0]), _recent(frames)
-        velocities = lattice.velocity(winds_at_points(fit, lattice, shape[0]))
+        winds = winds_at_points(fit, lattice, shape[0])
         patterns: Iterable[Iterable[Tensor]] = repeat(repeat(recent[-1]))
+        leads, lasting = [interval * (step + 1) for step in range(steps)], [1.0] * steps
         if evolve:
             mean = lattice.velocity(winds_at_points(fit, lattice, None)[0])
             evolution = _learn(recent, frames.seconds[-len(recent) :], lattice, mean)
-            leads = [interval * (step + 1) for step in range(steps)]
             patterns = evolution.members(leads, members, key.generator(placement.device))
-        moved = [lattice.follow(velocities, -interval)]
-        while len(moved) < steps:
-            moved.append(lattice.follow(velocities, -interval, moved[-1]))
+            lasting = [min(evolution.survival(lead), 1.0) for lead in leads]
+        # Local motion belongs partly to the cells that showed it, and fades as they do.
+        uniform, moved = uniform_winds(fit, shape[0])[..., None, None], list[Tensor]()
+        for share in lasting:
+            velocities = lattice.velocity(torch.lerp(uniform, winds, share))
+            moved.append(lattice.follow(velocities, -interval, *moved[-1:]))
         result = torch.empty(shape, **placement.options)
         for member, stages in zip(range(members), patterns, strict=False):
             for step, pattern in zip(range(steps), stages, strict=False):
@@ -121,15 +125,8 @@ def _learn(recent: Tensor, seconds: NDArray[Any], lattice: Lattice, velocity: Te
 
 def _carried(image: Tensor, lattice: Lattice, moved: Tensor) -> Tensor:
     """Linear interpolation, done once, blurs little and never makes rain negative."""
-    halves = [(size - 1) / 2 for size in image.shape]
-    down, across = (
-        torch.add(place / half - 1, part, alpha=1 / half)
-        for place, half, part in zip(
-            pixel_places(image), halves, lattice.upsampled(moved), strict=True
-        )
-    )
-    outside = (down.abs() > 1 + 0.5 / halves[0]) | (across.abs() > 1 + 0.5 / halves[1])
-    grid = torch.stack([across, down], -1)
+    grid = to_grid(lattice.upsampled(moved))
+    outside = torch.minimum(*depth_inside(grid, 0.5)) < 0
     known = ~image.isnan()
     if known.all():
         return look_up_linearly(image[None], grid)[0].masked_fill_(outside, math.nan)

@@ -1,13 +1,14 @@
 """Moving and spreading images: by one shift, along a wind field, and by diffusion."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+# A CPU works through a batch in parts of this many values, which stay in its cache.
+_CACHED_VALUES = 2**16
 
 
 def translate(images: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,75 +50,72 @@ def _gatherable(images: Tensor, taps: Tensor, axis: int) -> tuple[Tensor, Tensor
     return images.expand(shape), taps
 
 
-class Places(NamedTuple):
-    """Positions in an image, made ready for `look_up`. Leading axes are a batch."""
+def to_grid(shift: Tensor) -> Tensor:
+    """Where each pixel lies once moved by `shift` (..., 2, row, column) along rows and columns.
 
-    # As grid_sample takes them: column then row along the last axis, from -1 to 1.
-    grid: Tensor
-    # The weight of the second difference along each axis.
-    down: Tensor
-    across: Tensor
-
-    @classmethod
-    def at(cls, rows: Tensor, columns: Tensor, shape: Sequence[int]) -> "Places":
-        grid, weights = [], []
-        for place, size in zip((rows, columns), shape, strict=True):
-            grid.append((place * (2 / (size - 1)) - 1).clamp(-1, 1))
-            # By grid_sample's own arithmetic, so that both choose the same side of a whole number.
-            t = ((grid[-1] + 1) * ((size - 1) / 2)).frac()
-            weights.append(torch.addcmul(t, t, t, value=-1) * -0.5)
-        return cls(torch.stack(grid[::-1], -1), *weights)
-
-
-def look_up(layers: Tensor, places: Places) -> Tensor:
-    """`layers` (..., layer, row, column) at `places`, by the cubic convolution of `translate`.
-
-    That equals linear interpolation of an image plus t (t - 1) / 2 times that of its second
-    difference. torch's own bicubic kernel misplaces a slope and amplifies some waves.
+    A grid has x then y on that axis, each running from -1 to 1, as torch's grid_sample wants.
     """
-    both = torch.cat([layers, _second_difference(layers, -1)], -3)
-    plain, curved = (look_up_linearly(x, places.grid) for x in (both, _second_difference(both, -2)))
-    value, curvature = torch.addcmul(plain, curved, places.down.unsqueeze(-3)).chunk(2, -3)
-    return torch.addcmul(value, curvature, places.across.unsqueeze(-3))
+    return torch.addcmul(resting_grid(shift), shift.flip(-3), 1 / half_sizes(shift))
+
+
+def resting_grid(like: Tensor) -> Tensor:
+    y, x = (torch.linspace(-1, 1, n, dtype=like.dtype, device=like.device) for n in like.shape[-2:])
+    return torch.stack(torch.meshgrid(x, y, indexing="xy"))
+
+
+def half_sizes(like: Tensor) -> Tensor:
+    """The pixels in one unit of a grid's x and y."""
+    x, y = (like.new_full((1, 1), (size - 1) / 2) for size in (like.shape[-1], like.shape[-2]))
+    return torch.stack([x, y])
+
+
+def depth_inside(grid: Tensor, margin: float) -> Tensor:
+    """How many pixels inside each place lies, along x and y, from `margin` past the outermost."""
+    half = half_sizes(grid)
+    return torch.addcmul(half + margin, grid.abs(), half, value=-1)
+
+
+def bends(grid: Tensor) -> Tensor:
+    """t (1 - t) along x and y, for a place that is t of the way from one pixel to the next."""
+    # By grid_sample's own arithmetic, so that both choose the same side of a whole number.
+    t = grid.clamp(-1, 1).add_(1).mul_(half_sizes(grid)).frac_()
+    return torch.addcmul(t, t, t, value=-1)
+
+
+def look_up(layers: Tensor, grid: Tensor, bend: Tensor | None = None) -> Tensor:
+    """`layers` (..., layer, row, column) at the places in `grid`, to third order.
+
+    Along one axis, the cubic convolution of `translate` is linear interpolation of the image, less
+    t (1 - t) / 2 times that of its second difference. Doing so along both never amplifies a wave.
+    torch's own bicubic kernel does, and misplaces a slope.
+    """
+    bend = bends(grid) if bend is None else bend
+    batch = np.broadcast_shapes(layers.shape[:-3], grid.shape[:-3])
+    flat = [
+        x.expand(*batch, *x.shape[-3:]).reshape(-1, *x.shape[-3:]) for x in (layers, grid, bend)
+    ]
+    size = max(1, _CACHED_VALUES // layers.shape[-3:].numel()) if layers.is_cpu else len(flat[0])
+    parts = [_look_up(*part) for part in zip(*(x.split(size) for x in flat), strict=True)]
+    return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(*batch, *layers.shape[-3:])
+
+
+def _look_up(layers: Tensor, grid: Tensor, bend: Tensor) -> Tensor:
+    found = look_up_linearly(layers, grid)
+    for axis, weight in zip((-1, -2), bend.split(1, 1), strict=True):
+        size = layers.shape[axis]
+        wide = torch.cat([layers.narrow(axis, 0, 1), layers, layers.narrow(axis, -1, 1)], axis)
+        curvature = (wide.narrow(axis, 0, size) + wide.narrow(axis, 2, size)).sub_(layers, alpha=2)
+        found = torch.addcmul(found, weight, look_up_linearly(curvature, grid), value=-0.5)
+    return found
 
 
 def look_up_linearly(layers: Tensor, grid: Tensor) -> Tensor:
-    batch = np.broadcast_shapes(layers.shape[:-3], grid.shape[:-3])
-    flat = (x.expand(*batch, *x.shape[-3:]).reshape(-1, *x.shape[-3:]) for x in (layers, grid))
-    images, places = flat
-    found = functional.grid_sample(images, places, padding_mode="border", align_corners=True)
-    return found.view(*batch, *found.shape[1:])
-
-
-def _second_difference(images: Tensor, axis: int) -> Tensor:
-    edges = images.narrow(axis, 0, 1), images.narrow(axis, -1, 1)
-    return torch.diff(images, 2, axis, *edges)
-
-
-def share_inside(rows: Tensor, columns: Tensor, shape: Sequence[int]) -> Tensor:
-    """One for a position in the image, falling to zero a pixel beyond its edge."""
-    down, across = (
-        ((size + 1) / 2 - (place - (size - 1) / 2).abs()).clamp(0, 1)
-        for place, size in zip((rows, columns), shape, strict=True)
+    """`layers` and `grid` have the same leading axes."""
+    images, places = (x.reshape(-1, *x.shape[-3:]) for x in (layers, grid))
+    found = functional.grid_sample(
+        images, places.permute(0, 2, 3, 1), padding_mode="border", align_corners=True
     )
-    return down * across
-
-
-def pixel_places(like: Tensor) -> tuple[Tensor, Tensor]:
-    """The row and the column of each pixel, shaped to broadcast."""
-    rows, columns = (torch.arange(n, dtype=like.dtype, device=like.device) for n in like.shape[-2:])
-    return rows[:, None], columns
-
-
-def upwind(shift: Tensor) -> tuple[Tensor, Tensor]:
-    """The row and column that `shift` (..., 2, row, column) leads to, by the midpoint rule."""
-    places = pixel_places(shift)
-    halfway = [
-        torch.add(place * (2 / (size - 1)) - 1, part, alpha=1 / (size - 1))
-        for place, size, part in zip(places, shift.shape[-2:], shift.unbind(-3), strict=True)
-    ]
-    down, across = look_up_linearly(shift, torch.stack(halfway[::-1], -1)).unbind(-3)
-    return places[0] + down, places[1] + across
+    return found.view(layers.shape)
 
 
 def diffuse(images: Tensor, down: Tensor, across: Tensor) -> Tensor:

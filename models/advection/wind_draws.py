@@ -1,5 +1,7 @@
 """The winds in a fit of `wind_field` or `cloud_advection`, at the pixels of some frames."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import xarray as xr
@@ -13,21 +15,27 @@ from mizzle.models.advection.lattice import Lattice, Nodes
 _MOST_DRAWS_FOR_SPREAD = 500
 
 
-def winds_at_points(fit: xr.DataTree, lattice: Lattice, draws: int | None) -> Tensor:
-    """`draws` draws spread evenly through the posterior, or its mean: (draw, 2, row, column)."""
+def _draws(fit: xr.DataTree, names: Sequence[str], draws: int | None) -> Tensor:
+    """`draws` draws spread evenly through the posterior, or its mean: (draw, name, ...)."""
     if draws is not None and (not isinstance(draws, int) or draws < 1):
         raise SettingsError(f"The number of draws must be a positive whole number, not {draws!r}.")
-    if "posterior" not in getattr(fit, "children", ()) or not {"u", "v"} <= set(fit["posterior"]):
+    if "posterior" not in getattr(fit, "children", ()) or not set(names) <= set(fit["posterior"]):
         raise DataError("The fit has no winds. Give a result of wind_field or cloud_advection.")
-    posterior = fit["posterior"].to_dataset()
-    winds = as_tensor(
-        np.stack([posterior[name].transpose("chain", "draw", ...) for name in "uv"], 2)
-    )
-    winds = winds.flatten(0, 1)
+    values = np.stack([fit["posterior"][n].transpose("chain", "draw", ...) for n in names], 2)
+    values = values.reshape(-1, *values.shape[2:])
     if draws is None:
-        winds = winds.mean(0, keepdim=True)
-    else:
-        winds = winds[((np.arange(draws) + 0.5) * len(winds) / draws).astype(int)]
+        return as_tensor(values.mean(0, keepdims=True))
+    return as_tensor(values[((np.arange(draws) + 0.5) * len(values) / draws).astype(int)])
+
+
+def uniform_winds(fit: xr.DataTree, draws: int) -> Tensor:
+    """The mean wind of each of the draws of `winds_at_points`."""
+    return _draws(fit, ("mean_u", "mean_v") if "mean_u" in fit["posterior"] else "uv", draws)
+
+
+def winds_at_points(fit: xr.DataTree, lattice: Lattice, draws: int | None) -> Tensor:
+    """Some draws of the wind, or else its mean: (draw, 2, row, column)."""
+    winds, posterior = _draws(fit, "uv", draws), fit["posterior"].dataset
     shape = (len(winds), 2, *lattice.east.shape)
     if winds.ndim == 2:
         return winds[..., None, None].expand(shape)

@@ -15,7 +15,6 @@ from mizzle.models.advection import resampling
 from mizzle.models.advection.dynamics import PARAMETERS, Advection
 from mizzle.models.advection.lattice import Lattice
 from mizzle.models.advection.patterns import random_field
-from mizzle.models.advection.resampling import Places
 from mizzle.models.advection.wind_draws import winds_at_points
 
 # The most that the wind may turn or stretch the cloud in a step. Near 1, trajectories cross.
@@ -67,11 +66,11 @@ class WindFieldAdvection(Advection):
         self.variables = {**self.variables, **winds}
 
     def _shift(self, state: State, dt: float) -> Tensor:
-        """Pixels along rows and columns in `dt`, at the wind of each pixel."""
+        """How far the wind at each pixel goes in `dt`, in the units of a resampling grid."""
         parts = []
-        for scales in self._scales:
+        for scales, size in zip(self._scales[::-1], self.shape("cloud")[::-1], strict=True):
             terms = [
-                state[name] * (as_tensor(scale) * dt)
+                state[name] * (as_tensor(scale) * (2 * dt / (size - 1)))
                 for name, scale in zip("uv", scales, strict=True)
                 if isinstance(scale, Tensor) or scale
             ]
@@ -80,21 +79,19 @@ class WindFieldAdvection(Advection):
 
     def _route(self, state: State, params: State, dt: float) -> State:
         shift = self._shift(state, -dt)
-        rows, columns = resampling.upwind(shift)
-        inside = resampling.share_inside(rows, columns, shift.shape[-2:]).unsqueeze(-3)
-        return {**Places.at(rows, columns, shift.shape[-2:])._asdict(), "inside": inside}
+        rest = resampling.resting_grid(shift)
+        grid = resampling.look_up_linearly(shift, torch.add(rest, shift, alpha=0.5)).add_(rest)
+        across, down = resampling.depth_inside(grid, 1).clamp(0, 1).split(1, -3)
+        return {"grid": grid, "bend": resampling.bends(grid), "inside": across * down}
 
     def _carry(self, layers: Tensor, packed: State) -> tuple[Tensor, Tensor]:
-        places = Places(*(packed[name] for name in Places._fields))
-        return resampling.look_up(layers, places), packed["inside"]
+        return resampling.look_up(layers, packed["grid"], packed["bend"]), packed["inside"]
 
     def stability_limit(self, state: State, params: State) -> tuple[float, str] | None:
-        shift = self._shift(state, 1.0)
-        # In metres, so that oblong pixels do not exaggerate it.
-        sizes = as_tensor(self._areas).sqrt()
         shear = max(
-            float((shift.diff(dim=axis) * sizes[:, None, None]).nan_to_num(0.0).abs().max() / size)
-            for axis, size in zip((1, 2), sizes, strict=True)
+            float(state[name].diff(dim=axis).nan_to_num(0.0).abs().max()) / math.sqrt(area)
+            for name in "uv"
+            for axis, area in enumerate(self._areas)
         )
         if not shear:
             return None

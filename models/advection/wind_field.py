@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 import xarray as xr
+from torch import Tensor
 
 from mizzle import dist
 from mizzle.errors import SettingsError
@@ -14,6 +15,8 @@ from mizzle.models.advection.frames import find_frames
 from mizzle.program.primitives import deterministic, sample
 
 _FEWEST_NODES, _MOST_NODES = 4, 32
+# The share of the correlation between the nodes' errors that is dropped, to have fewer unknowns.
+_LEFT_OUT = 0.1
 
 
 def wind_field(
@@ -37,7 +40,7 @@ def wind_field(
         parts = long_run_means(tracks, frames, wind_variability, ("mean_u", "mean_v"))
         # Beside hundreds of other unknowns, the heavy tails of a short series would trap chains.
         normals = [part.fluctuations.as_normal(as_tensor(part.estimates)) for part in parts]
-    dims, along = grid.dims, {"wind_mode": len(modes.strengths)}
+    dims, best, spread = grid.dims, modes.mean, _leading(modes.root)
 
     def model() -> None:
         means = [part.sample_means() for part in parts]
@@ -47,11 +50,19 @@ def wind_field(
                 {str(part.estimates.dims[0]): list(part.priors)},
             )
             sample(name, dist.Normal(mean, error), obs=estimate, dims=components, units=part.units)
-        amplitudes = sample("wind_modes", dist.Normal(0.0, 1.0), dims=along)
-        expected = as_tensor(modes.strengths) * amplitudes
-        sample("tracked_modes", dist.Normal(expected, 1.0), obs=modes.estimates, dims=along)
-        shapes = (as_tensor(modes.patterns) @ amplitudes).view(2, *grid.shape)
+        # Given the frames the field's shape is Gaussian, so only its error is left to draw.
+        error = sample("shape_error", dist.Normal(0.0, 1.0), dims={"shape_mode": len(spread)})
+        shapes = (as_tensor(best) + error @ as_tensor(spread)).view(2, *grid.shape)
         for name, mean, shape in zip("uv", means[0], shapes, strict=True):
             deterministic(name, mean + shape, dims=dims, units="m s-1")
 
     return model
+
+
+def _leading(root: Tensor) -> Tensor:
+    """Few rows whose Gram matrix has the variances of `root @ root.T`, and most correlation."""
+    deviations = root.norm(dim=1, keepdim=True)
+    values, vectors = torch.linalg.eigh((root / deviations) @ (root / deviations).T)
+    kept = (vectors * values.clamp(min=0).sqrt())[:, values.cumsum(0) > _LEFT_OUT * values.sum()]
+    rows: Tensor = (kept * deviations / kept.norm(dim=1, keepdim=True)).flip(1).T.contiguous()
+    return rows

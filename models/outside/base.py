@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from torch import Tensor
 from mizzle.errors import DataError, ModelError, SettingsError, choices
 from mizzle.execution.simulators import RUN, Design, as_table, label_runs
 from mizzle.execution.tensors import Value, as_tensor
+from mizzle.execution.workers import Workers
 from mizzle.io.storage import PathLike
 from mizzle.models.outside.bridge import call_on_batch
 from mizzle.models.outside.outcomes import UNNAMED, Failure, Outcome, Output, RunFailed, Values
@@ -33,6 +35,9 @@ from mizzle.program.run import current_run
 from mizzle.program.tracing import MAX_RESULT_BYTES
 from mizzle.settings import Settings
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 # Makes one run, in a folder if there is one. It may give the outcome, which spares reading it.
 Launch: TypeAlias = Callable[[Values, Path | None], tuple[Ending, Outcome | None]]
@@ -40,6 +45,8 @@ Launch: TypeAlias = Callable[[Values, Path | None], tuple[Ending, Outcome | None
 _MEMORY_BYTES, _BYTES_AN_ENTRY = 512 * 2**20, 2**11
 # A draw's last bits depend on its place in a batch, which must not make it a new run.
 _DIGITS_OF_A_DRAW = 12
+# Enough to even out runs of unequal length, and few enough to cost little.
+_TASKS_A_THREAD = 8
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +87,11 @@ class OutsideSimulator:
         # The largest output so far, which the others must match.
         self._usual: Output | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker has no use for the outcomes so far."""
+        past = {"failures": [], "_failed": set(), "_memory": OrderedDict(), "_memory_bytes": 0}
+        return {**vars(self), **past}
+
     def _prepare(self, example: Values) -> str:
         """Check the parameters' names, and give a digest of the simulator as it now is."""
         raise NotImplementedError
@@ -90,17 +102,18 @@ class OutsideSimulator:
     def _read(self, folder: Path) -> Outcome:
         raise NotImplementedError
 
-    def run(self, design: Design) -> xr.Dataset:
+    def run(self, design: Design, *, client: "Client | None" = None) -> xr.Dataset:
         """Each output along "run", with the parameters and `failure` as coordinates.
 
         `design` is a DataFrame, a Dataset or a mapping of name to column. A failed run is NaN.
+        With a dask `client`, its workers make the runs.
         """
         table = as_table(design)
         columns = {str(name): column.to_numpy() for name, column in table.items()}
         for name, column in columns.items():
             if not len(column) or not np.isfinite(column).all():
                 raise DataError(f"Parameter {name!r} needs a finite value for each run.")
-        outcomes = self._evaluate(columns)
+        outcomes = self._evaluate(columns, Workers(client))
         failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
         if self._usual is None:
             raise ModelError(f"All {len(outcomes)} runs failed. {failures[0].with_log()}")
@@ -160,7 +173,7 @@ class OutsideSimulator:
             name: part.reshape(-1, *shape)
             for (name, shape), part in zip(shapes.items(), np.split(rows, ends, 1), strict=False)
         }
-        outcomes = self._evaluate(columns)
+        outcomes = self._evaluate(columns, current_run().context.workers)
         if isinstance(outcomes[0], Failure) and (inputs.ndim == 1 or self._usual is None):
             raise RunFailed(outcomes[0].with_log())
         stacked = self._stacked(outcomes).values()
@@ -176,7 +189,7 @@ class OutsideSimulator:
             )
         return stacked
 
-    def _evaluate(self, columns: Values) -> list[Outcome]:
+    def _evaluate(self, columns: Values, cluster: Workers) -> list[Outcome]:
         """An outcome for each row: remembered, read from the store, or run now."""
         names, count = sorted(columns), len(next(iter(columns.values())))
         self._notice_changes({name: column[0, ...] for name, column in columns.items()})
@@ -190,7 +203,7 @@ class OutsideSimulator:
         for index in np.flatnonzero(~np.isfinite(table).all(1)):
             found[keys[index]] = Failure("has a parameter that is not finite")
         new = {key: values for key, values in rows.items() if key not in found}
-        for key, outcome in self._obtain(new, store) if new else ():
+        for key, outcome in self._obtain(new, store, cluster) if new else ():
             found[key] = outcome
             self._remember(key, outcome, len(rows))
         checked = {key: self._checked(key, found[key], rows[key], store) for key in rows}
@@ -206,18 +219,28 @@ class OutsideSimulator:
             self._failed.clear()
 
     def _obtain(
-        self, rows: Mapping[str, Values], store: Store | None
+        self, rows: Mapping[str, Values], store: Store | None, cluster: Workers
     ) -> Iterator[tuple[str, Outcome]]:
-        wanted = []
+        wanted = {}
         for key in rows:
             if store is not None and (kept := self._kept(store, key)) is not None:
                 yield key, kept
             else:
-                wanted.append(key)
+                wanted[key] = rows[key]
         if wanted:
-            for key, outcome in self._make({key: rows[key] for key in wanted}, store):
+            for key, outcome in self._spread(wanted, store, cluster):
                 self.runs_made += 1
                 yield key, outcome
+
+    def _spread(
+        self, rows: Mapping[str, Values], store: Store | None, cluster: Workers
+    ) -> Iterator[tuple[str, Outcome]]:
+        if cluster.client is None:
+            return self._make(rows, store)
+        tasks = _TASKS_A_THREAD * max(sum(cluster.client.nthreads().values()), 1)
+        size, items = max(self.workers, math.ceil(len(rows) / tasks)), list(rows.items())
+        parts = (dict(items[start : start + size]) for start in range(0, len(items), size))
+        return chain.from_iterable(cluster.map(lambda part: list(self._make(part, store)), parts))
 
     def _make(
         self, rows: Mapping[str, Values], store: Store | None

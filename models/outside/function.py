@@ -172,7 +172,7 @@ def _outcome(function: Callable[..., Any], values: Values, *, logged: bool = Fal
         if logged:
             traceback.print_exception(error)
         frame = traceback.extract_tb(error.__traceback__, limit=2)[-1]
-        return Failure(f"raised {error!r} at {frame.filename}, line {frame.lineno}")
+        return Failure(f"raised {error!r} in {frame.name}, line {frame.lineno}")
 
 
 def _check_arguments(function: Callable[..., Any], values: Values) -> None:

@@ -1,13 +1,16 @@
 """What calibration and emulation ask of a simulator: a table of parameters in, a Dataset out."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from mizzle.errors import DataError, listing
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 # The dimension along which runs lie, and the coordinate that says why each failed ("" if not).
 RUN, FAILURE = "run", "failure"
@@ -17,7 +20,7 @@ Design: TypeAlias = xr.Dataset | pd.DataFrame | Mapping[str, Any]
 
 @runtime_checkable
 class Simulator(Protocol):
-    def run(self, design: Design) -> xr.Dataset:
+    def run(self, design: Design, *, client: "Client | None" = None) -> xr.Dataset:
         """Each output along `RUN`, laid out by `label_runs`. A failed run is NaN, not an error."""
 
 

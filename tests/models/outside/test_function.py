@@ -50,7 +50,9 @@ def test_a_design_gives_outputs_along_runs_and_repeats_nothing():
     assert calls == [1, 2, 3]
 
 
-@pytest.mark.parametrize("method", ["auto", "smc", "mh", "eks", "eki"])
+@pytest.mark.parametrize(
+    "method", ["auto", "smc", pytest.param("mh", marks=pytest.mark.slow), "eks", "eki"]
+)
 def test_gradient_free_methods_find_the_exact_posterior(method):
     simulator = FunctionSimulator(line)
     result = fit(simulator_model(simulator, {"y": SEEN}, PRIORS, 0.1), method)
@@ -177,3 +179,18 @@ def test_a_run_that_stops_early_fails_even_if_it_is_the_first():
 def test_bad_designs_are_refused(design, error, message):
     with pytest.raises(error, match=message):
         FunctionSimulator(line).run(design)
+
+
+@pytest.mark.parametrize("kept", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_cluster_makes_the_runs_and_changes_nothing(on_each_cluster, tmp_path, kept):
+    def job(client):
+        folder = tmp_path / str(id(client)) if kept else None
+        simulator = FunctionSimulator(line, folder=folder)
+        runs = simulator.run({"a": np.arange(6.0), "b": np.arange(6.0) - 3}, client=client)
+        model = simulator_model(simulator, {"y": SEEN}, PRIORS, 0.1)
+        return runs, None if kept else fit(model, "eki", client=client).posterior
+
+    runs, posterior = job(None)
+    for other_runs, other in on_each_cluster(job):
+        xr.testing.assert_identical(other_runs, runs)
+        assert kept or other.equals(posterior)

@@ -138,7 +138,9 @@ def test_netcdf_from_a_script_with_an_interpreter(make):
     assert runs["tas"].sel(lat=30).values.tolist() == [2, 2]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "stop", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL]
+)
 def test_runs_end_with_python_and_do_not_pass_for_finished(make, stop):
     make()
     code = (
