@@ -71,7 +71,7 @@ def lorenz(arguments):
     }
     options = {"seed": arguments.seed, "progress": False}
     result = calibrate_emulate_sample(
-        model, model.observed, priors, error=model.observed_covariance, runs=120, **options
+        model, model.observed, priors, error=model.observed_covariance, runs=72, **options
     )
     compare(
         mz.infer(mz.with_priors(model, priors), "eks", runs=4, ess=400, **options), result, priors

@@ -18,6 +18,7 @@ from mizzle.cli.observations import ObservationsTable
 from mizzle.cli.priors import read_priors
 from mizzle.cli.runfile import BaseRunFile, ModelTable
 from mizzle.cli.statistics import StatisticsTable
+from mizzle.cli.sweep import SweepTable
 from mizzle.cli.trajectory import TrajectoryTable
 from mizzle.cli.user_code import bind, find_function
 from mizzle.dynamics.base import Dynamics
@@ -53,6 +54,7 @@ class RunFile(BaseRunFile):
     parameters: dict[str, float] = Field(default_factory=dict)
     trajectory: TrajectoryTable = Field(default_factory=TrajectoryTable)
     statistics: StatisticsTable | None = None
+    sweep: SweepTable | None = None
     # These take the place of a model, to calibrate through an emulator.
     ensemble: EnsembleTable | None = None
     emulator: EmulatorTable = Field(default_factory=EmulatorTable)
@@ -65,7 +67,7 @@ class RunFile(BaseRunFile):
 _EMULATED = {"ensemble", "emulator", "error", "discrepancy", "next_runs"}
 
 
-def run(run_file: RunFile, output: Path, *, progress: bool) -> None:
+def run(run_file: RunFile, output: Path, **how: Any) -> None:
     """Fit, save and report. All that can be checked is checked before the fit starts."""
     options, settings = run_file.inference, dict(run_file.inference.model_extra or {})
     if ".py:" in str(settings.get("guide")):
@@ -74,14 +76,19 @@ def run(run_file: RunFile, output: Path, *, progress: bool) -> None:
     run_file.observations.check_output(output)
 
     priors, given = read_priors(run_file.priors), run_file.model_fields_set
-    calibration = None
+    calibration, earlier = None, how.get("checkpoint")
+    # The emulator's fit has a checkpoint of its own, beside that of the inference.
+    earlier = earlier and earlier.model_copy(update={"path": earlier.path.with_suffix(".gp.nc")})
     if run_file.model is None:
-        calibration = _through_emulator(run_file, priors, output, progress=progress)
+        calibration = _through_emulator(run_file, priors, output, {**how, "checkpoint": earlier})
         infer = calibration.infer
     elif extra := sorted(given & _EMULATED):
         raise SettingsError(f"[{extra[0]}] is for calibration through an emulator, not a [model].")
     elif {"statistics", "trajectory"} <= given:
         raise SettingsError("Give [statistics] or [trajectory], not both.")
+    elif run_file.sweep is not None:
+        build = functools.partial(_build_model, run_file, run_file.model, priors)
+        infer = functools.partial(run_file.sweep.run, build, run_file.observations)
     else:
         infer = functools.partial(mz.infer, _build_model(run_file, run_file.model, priors))
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -90,13 +97,15 @@ def run(run_file: RunFile, output: Path, *, progress: bool) -> None:
             seed=options.seed,
             device=options.device,
             dtype=options.dtype,
-            progress=progress,
+            **how,
         )
-        fit.attrs["run_file"] = run_file.model_dump_json()
+        fit.attrs["run_file"] = run_file.as_json()
         mz.save(fit, output)
         table = mz.summary(fit)
     print(table.to_string(float_format="{:.5g}".format, max_rows=60, na_rep="-"))
     print(f"Wrote {output} (method {fit.attrs['method']}, seed {fit.attrs['seed']}).", flush=True)
+    if calibration and earlier:
+        earlier.path.expanduser().unlink(missing_ok=True)
     if calibration and run_file.next_runs:
         run_file.next_runs.write(calibration, fit)
     if fit.attrs["problems"]:
@@ -106,12 +115,14 @@ def run(run_file: RunFile, output: Path, *, progress: bool) -> None:
 
 
 def _through_emulator(
-    run_file: RunFile, priors: dict[str, dist.Distribution], output: Path, *, progress: bool
+    run_file: RunFile, priors: dict[str, dist.Distribution], output: Path, how: dict[str, Any]
 ) -> "Calibration":
     if not run_file.model_fields_set & {"ensemble", "emulator"}:
         raise SettingsError(
             "The run file needs the setting 'model', or an [ensemble] or [emulator]."
         )
+    if extra := sorted(run_file.model_fields_set & {"sweep", "statistics", "trajectory"}):
+        raise SettingsError(f"[{extra[0]}] needs a [model], and does not work through an emulator.")
     inputs = emulated.input_files(run_file.ensemble, run_file.emulator)
     require_unused(output, inputs)
     if run_file.next_runs:
@@ -123,18 +134,22 @@ def _through_emulator(
         run_file.observations,
         {**priors, **run_file.parameters},
         {"error": run_file.error, "discrepancy": run_file.discrepancy},
-        progress=progress,
+        how,
     )
 
 
 def _build_model(
-    run_file: RunFile, named: ModelTable, priors: dict[str, dist.Distribution]
+    run_file: RunFile,
+    named: ModelTable,
+    priors: dict[str, dist.Distribution],
+    observations: xr.Dataset | None = None,
 ) -> Model:
     """Bind the options and the data. A function that returns a model stands for that model."""
     table, function = run_file.observations, find_function(named.name)
     takes = inspect.signature(function).parameters
     needs_files = "observations" in takes or table.sites or table.variables
-    observations = table.open() if table.files or needs_files else None
+    if observations is None and (table.files or needs_files):
+        observations = table.open()
     model: Model = bind(function, named, observations=observations, priors=priors)
     built = unwrap_builder(model)
     if isinstance(built, Dynamics):

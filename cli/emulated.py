@@ -53,10 +53,9 @@ def build(
     table: ObservationsTable,
     priors: dict[str, dist.Distribution | float],
     errors: dict[str, dict[str, Any]],
-    *,
-    progress: bool,
+    how: dict[str, Any],
 ) -> "Calibration":
-    """`errors` has the tables [error] and [discrepancy]."""
+    """`errors` has the tables [error] and [discrepancy], and `how` is for the emulator's fit."""
     from mizzle.emulators.calibration import Calibration
     from mizzle.emulators.fitting import fit_emulator
     from mizzle.emulators.storage import load_emulator
@@ -69,7 +68,7 @@ def build(
     data = table.open() if table.files or not table.values else xr.Dataset()
     stated = {kind: _errors(kind, entries, data) for kind, entries in errors.items()}
     if ensemble is not None:
-        emulator = fit_emulator(*ensemble.read(), options, progress=progress)
+        emulator = fit_emulator(*ensemble.read(), options, **how)
     else:
         emulator = load_emulator(str(settings.file), settings.device)
     found = {output.name: find_name(output.name, data) for output in emulator.outputs}

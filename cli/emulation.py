@@ -18,12 +18,17 @@ from mizzle.cli.simulation import SimulationTable
 from mizzle.cli.statistics import StatisticsTable
 from mizzle.cli.user_code import bind, find_function
 from mizzle.dynamics.base import Dynamics
-from mizzle.emulators.designs import Simulation, latin_hypercube, require_simulator, sobol_design
+from mizzle.emulators.designs import (
+    Simulation,
+    latin_hypercube,
+    require_simulator,
+    run_design,
+    sobol_design,
+)
 from mizzle.emulators.fitting import fit_emulator
 from mizzle.emulators.storage import to_tree
 from mizzle.emulators.validation import validate
 from mizzle.errors import SettingsError
-from mizzle.execution.random import Key
 from mizzle.execution.simulators import Simulator
 from mizzle.settings import Settings
 
@@ -33,7 +38,8 @@ class DesignTable(Settings):
 
     runs: StrictInt = 100
     method: Literal["latin_hypercube", "sobol"] = "latin_hypercube"
-    seed: StrictInt | None = None
+    # Fixed, so that the same command finds the runs that it has already made.
+    seed: StrictInt = 0
 
 
 class ValidationTable(Settings):
@@ -66,8 +72,12 @@ class RunFile(BaseRunFile):
     statistics: StatisticsTable | None = None
     observations: ObservationsTable = Field(default_factory=ObservationsTable)
 
+    @property
+    def device(self) -> str:
+        return self.emulator.device
 
-def run(run_file: RunFile, output: Path, *, progress: bool) -> None:
+
+def run(run_file: RunFile, output: Path, **how: Any) -> None:
     options, checks = run_file.emulator.options(), run_file.validation
     if (run_file.ensemble is None) == (run_file.model is None) or run_file.emulator.file:
         raise SettingsError(
@@ -85,10 +95,12 @@ def run(run_file: RunFile, output: Path, *, progress: bool) -> None:
         require_unused(output, ensemble.paths)
         design, runs = ensemble.read()
     else:
-        design, runs = _make_runs(run_file, output.with_name(f"{output.stem}_runs.nc"))
-    emulator = fit_emulator(design, runs, options, progress=progress)
+        design, runs = _make_runs(
+            run_file, output.with_name(f"{output.stem}_runs.nc"), how.get("client")
+        )
+    emulator = fit_emulator(design, runs, options, **how)
     tree = to_tree(emulator)
-    tree.attrs["run_file"] = run_file.model_dump_json()
+    tree.attrs["run_file"] = run_file.as_json()
     mz.save(tree, output)
     if emulator.regression is not None:
         validation = validate(emulator, folds=checks.folds)
@@ -102,17 +114,16 @@ def run(run_file: RunFile, output: Path, *, progress: bool) -> None:
     )
 
 
-def _make_runs(run_file: RunFile, path: Path) -> tuple[Any, Any]:
+def _make_runs(run_file: RunFile, path: Path, client: Any) -> tuple[Any, Any]:
     """They are saved before the fit, since they may have taken days."""
     run_file.observations.check_output(path)
     simulator, priors = _simulator(run_file)
     settings = run_file.design
-    seed = Key.from_seed(settings.seed).seed
     make = sobol_design if settings.method == "sobol" else latin_hypercube
-    design = make(priors, settings.runs, seed=seed)
-    runs = simulator.run(design.assign(**run_file.parameters))
-    mz.save(runs.assign_attrs(seed=seed, run_file=run_file.model_dump_json()), path)
-    print(f"Wrote {path} (seed {seed}).", flush=True)
+    design = make(priors, settings.runs, seed=settings.seed)
+    runs = run_design(simulator, design.assign(**run_file.parameters), client)
+    mz.save(runs.assign_attrs(run_file=run_file.as_json()), path)
+    print(f"Wrote {path}.", flush=True)
     return design, runs
 
 
@@ -138,5 +149,6 @@ def _simulator(run_file: RunFile) -> tuple[Simulator, dict[str, Any]]:
             f"{table.name} steps in time, so it needs [simulation] or [statistics]."
         )
     others = settings.model_dump(exclude={"start", "duration", "every", "variables"})
+    others["seed"] = run_file.design.seed if settings.seed is None else settings.seed
     times = settings.start + np.arange(0, settings.duration * (1 + 1e-9), settings.every)
     return Simulation(built, times, settings.variables, options=others), {**declared, **priors}

@@ -1,5 +1,6 @@
 """Calibration through an emulator, and the choice of the runs that would sharpen it."""
 
+import logging
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -19,6 +20,7 @@ from mizzle.emulators.learning import spread_rows
 from mizzle.emulators.observed import comparisons, facing, grouped, read_observations
 from mizzle.emulators.priors import GivenPriors, Priors
 from mizzle.emulators.tables import frame_of
+from mizzle.emulators.warping import evening_bends
 from mizzle.errors import ConvergenceWarning, DataError, listing
 from mizzle.execution.tensors import PLACEMENT, as_tensor
 from mizzle.program.primitives import deterministic, sample
@@ -26,6 +28,8 @@ from mizzle.program.primitives import deterministic, sample
 SITE = "observations"
 # Misfits this many times their stated size, on top of chance, mean that an error is missing.
 _TOLERABLE_MISFIT = 2.0
+
+logger = logging.getLogger(__name__)
 
 
 class Calibration:
@@ -124,6 +128,14 @@ class Calibration:
             doubts.append(
                 f"{share:.0%} of the posterior lies outside the design, in {listing(names, 8)}. "
                 "Add runs there, or narrow the priors."
+            )
+        middle = unit.median(0).values
+        pressed = ((middle < 0.03) | (middle > 0.97)) & (unit.std(0).nan_to_num(0.0) < 0.05)
+        even = evening_bends(inputs.unit(inputs.design)).abs() < 2
+        if (pressed & even).any() and not doubts:
+            logger.warning(
+                "The posterior is at the edge of the design in %s. Runs past it may fit better.",
+                listing(inputs.free_names[i] for i in torch.nonzero(pressed & even)[:, 0].tolist()),
             )
         squares = standardise(reduced, *likelihood.moments(unit), likelihood.root)[0].square()
         pieces = zip(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mizzle.emulators.covariance import in_cache
 from mizzle.emulators.outputs import Output
 from mizzle.emulators.uncertainty import Spread
 from mizzle.errors import DataError
@@ -31,10 +32,23 @@ class Reduced(NamedTuple):
     log_scale: Tensor
 
     def scaled(self, variance: Tensor) -> "Reduced":
-        """With these independent errors in place of standard ones."""
-        weight = variance.rsqrt()
-        log_scale = self.log_scale - weight.log().sum(-1)
-        return Reduced(self.design * weight[:, None], self.value * weight, self.rest, log_scale)
+        """With these independent errors in place of standard ones, and compressed."""
+        design, weight = self.design, variance.rsqrt()
+        log_scale, size = self.log_scale - weight.log().sum(-1), design.shape[1]
+        if len(design) <= size or not (is_batched(variance) or variance.requires_grad):
+            scaled = Reduced(design * weight[:, None], self.value * weight, self.rest, log_scale)
+            return scaled.compressed()
+        # For each of many draws the normal equations are far quicker than QR, if less accurate.
+        gram = design.new_zeros(size * size)
+        for rows in in_cache(len(design), size * size // 8, design.device):
+            products = (design[rows, :, None] * design[rows, None]).flatten(1)
+            gram = gram + variance[rows].reciprocal() @ products
+        gram = gram.view(size, size)
+        root = cholesky(gram + torch.diag_embed(1e-12 * gram.diagonal() + 1e-100))
+        projected = solve_lower(root, (self.value / variance) @ design)
+        solved = torch.linalg.solve_triangular(root.T, projected[..., None], upper=True)[..., 0]
+        rest = ((self.value - solved @ design.T) * weight).square().sum(-1)
+        return Reduced(root.T, projected, self.rest + rest, log_scale)
 
     def whitened(self, factor: Tensor) -> "Reduced":
         """With errors whose covariance has this Cholesky factor."""
@@ -48,17 +62,11 @@ class Reduced(NamedTuple):
         if len(design) <= design.shape[1]:
             return self
         if is_batched(design) or design.requires_grad:
-            # The normal equations are less accurate than QR, but far quicker in a batch.
-            gram = design.T @ design
-            root = cholesky(gram + torch.diag_embed(1e-12 * gram.diagonal() + 1e-100))
-            short, projected = root.T, solve_lower(root, value @ design)
-            solved = torch.linalg.solve_triangular(short, projected[..., None], upper=True)
-            explained = solved[..., 0] @ design.T
-        else:
-            directions, short = torch.linalg.qr(design)
-            projected = value @ directions
-            explained = projected @ directions.T
-        rest = self.rest + (value - explained).square().sum(-1)
+            # QR has no gradient where columns depend on one another.
+            return self
+        directions, short = torch.linalg.qr(design)
+        projected = value @ directions
+        rest = self.rest + (value - projected @ directions.T).square().sum(-1)
         return Reduced(short, projected, rest, self.log_scale)
 
 
@@ -115,7 +123,7 @@ class Comparison:
     def reduce(self, value: Tensor, cells: Tensor) -> Reduced:
         start, diagonal, dense = self._start(value, cells)
         if dense is None:
-            reduced = start.scaled(diagonal).compressed()
+            reduced = start.scaled(diagonal)
         else:
             reduced = start.whitened(cholesky(dense + diagonal.diag())).compressed()
         own, modes = reduced.design.tensor_split([len(self.output.columns)], 1)

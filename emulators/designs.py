@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,9 @@ from mizzle.emulators.priors import GivenPriors, Priors
 from mizzle.errors import ModelError, SettingsError
 from mizzle.execution.random import Key
 from mizzle.execution.simulators import RUN, Design, Simulator, as_table, label_runs
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 _MOST_ENTRIES = 2**28
 # Past this many numbers in a design, improving its spread takes long and gains little.
@@ -45,24 +48,21 @@ def require_count(count: object, size: int, name: str = "runs") -> None:
         )
 
 
-def _seed(key: Key) -> int:
-    return key.generator(torch.device("cpu")).initial_seed() % 2**31
-
-
 def latin_points(count: int, size: int, key: Key) -> Tensor:
     from scipy.stats import qmc
 
     require_count(count, size)
     polish: Any = "random-cd" if count > 2 and 1 < size <= _POLISHED_ENTRIES / count else None
     return torch.from_numpy(
-        qmc.LatinHypercube(size, optimization=polish, seed=_seed(key)).random(count)
+        qmc.LatinHypercube(size, optimization=polish, seed=key.number % 2**31).random(count)
     )
 
 
 def sobol_points(count: int, size: int, key: Key) -> Tensor:
     require_count(count, size)
-    engine = torch.quasirandom.SobolEngine(size, scramble=True, seed=_seed(key))
-    return engine.draw(count, dtype=torch.float64)
+    with torch.device("cpu"):
+        engine = torch.quasirandom.SobolEngine(size, scramble=True, seed=key.number % 2**31)
+        return engine.draw(count, dtype=torch.float64)
 
 
 def farthest_apart(points: Tensor, count: int) -> Tensor:
@@ -88,16 +88,26 @@ class Simulation:
     params: Mapping[str, Any] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
 
-    def run(self, design: Design) -> xr.Dataset:
+    def run(self, design: Design, *, client: "Client | None" = None) -> xr.Dataset:
         table = as_table(design)
         params = {**self.params, **{str(name): column for name, column in table.items()}}
         runs = mizzle.simulate(
-            self.dynamics, self.times, params=params, variables=self.variables, **self.options
+            self.dynamics,
+            self.times,
+            params=params,
+            variables=self.variables,
+            client=client,
+            **self.options,
         )
         failed = runs["failed"].astype(bool) if "failed" in runs else xr.DataArray(False)
         failed = failed.any([dim for dim in failed.dims if dim != RUN]).broadcast_like(runs[RUN])
         runs = runs.drop_vars("failed", errors="ignore").where(~failed).transpose(RUN, ...)
         return label_runs(runs, table, ["it blew up" if bad else "" for bad in failed.to_numpy()])
+
+
+def run_design(simulator: Simulator, design: Design, client: "Client | None") -> xr.Dataset:
+    """A user's simulator need take a client only if there is one."""
+    return simulator.run(design) if client is None else simulator.run(design, client=client)
 
 
 def require_simulator(simulator: object) -> Simulator:

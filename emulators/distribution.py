@@ -80,7 +80,7 @@ class Likelihood:
             [
                 reduced
                 if shares is None
-                else reduced.scaled(1 + shares * (next(remaining).square() - 1)).compressed()
+                else reduced.scaled(1 + shares * (next(remaining).square() - 1))
                 for reduced, shares in last[2]
             ]
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 from mizzle.emulators.learning import Hyperparameters, learn, spread_rows
 from mizzle.emulators.options import Options
 from mizzle.emulators.regression import Regression, regress
-from mizzle.execution.progress import Progress
+from mizzle.emulators.tasks import Tasks
 
 # Calibration meets a wall where the odds of failure pass exp(_WALL), about one in four.
 _WALL, _STEEPNESS = -1.0, 4.0
@@ -45,7 +45,7 @@ def failure_process(
     unit: Tensor, failed: Tensor, options: Options, chosen: Hyperparameters | None = None
 ) -> Regression:
     values, seen = failed.to(unit.dtype)[:, None], torch.ones_like(unit[:1])
-    chosen = chosen or learn(unit, values, None, seen, options, Progress(False))
+    chosen = chosen or learn(unit, values, None, seen, options, Tasks())
     return regress(unit, values, None, chosen, options, failed.new_zeros(1))
 
 

@@ -30,8 +30,9 @@ from mizzle.emulators.outputs import (
 )
 from mizzle.emulators.regression import Regression, regress, require_room
 from mizzle.emulators.tables import Table, as_numbers, read_parameters
+from mizzle.emulators.tasks import Tasks, running
 from mizzle.errors import DataError, SettingsError, choices
-from mizzle.execution.progress import Progress
+from mizzle.execution.digest import digest
 from mizzle.execution.simulators import RUN
 from mizzle.execution.tensors import Placement
 
@@ -40,11 +41,17 @@ _MOST_PARAMETERS = 1000
 logger = logging.getLogger(__name__)
 
 
-def fit_emulator(
-    parameters: Any, outputs: Any, options: Options, *, progress: bool = False
-) -> Emulator:
+def fit_emulator(parameters: Any, outputs: Any, options: Options, **how: Any) -> Emulator:
+    """`how` may have a `client`, a `checkpoint` and `progress`."""
     table = read_parameters(parameters)
-    emulator = fit_runs(table, *read_outputs(outputs, table), options, progress=progress)
+    runs, container = read_outputs(outputs, table)
+
+    def identify() -> dict[str, str]:
+        settings = {**dict(options), "device": str(options.device)}
+        return {"data": digest(table.values, table.names, runs), "settings": digest(settings)}
+
+    with running(identify, **how) as tasks:
+        emulator = fit_runs(table, runs, container, options, tasks)
     for note in emulator.notes:
         logger.warning("%s", note)
     return emulator
@@ -56,9 +63,8 @@ def fit_runs(
     runs: xr.Dataset,
     container: Container,
     options: Options,
-    *,
+    tasks: Tasks,
     held_out: Tensor | None = None,
-    progress: bool = False,
 ) -> Emulator:
     """The outputs of the runs at the places `held_out` are not used."""
     device = Placement.parse("float64", options.device).device
@@ -97,10 +103,12 @@ def fit_runs(
     if values.shape[1]:
         unit = everywhere[used]
         if options.optimize:
-            chosen = learn(unit, values, deviations, seen, options, Progress(progress))
+            chosen = learn(unit, values, deviations, seen, options, tasks)
         else:
             chosen = as_given(values, inputs.span[inputs.free], seen, lengths, options)
-        regression = regress(unit, values, deviations, chosen, options, alone(outputs))
+        regression = regress(
+            unit, values, deviations, chosen, options, alone(outputs), tasks.workers
+        )
         outputs = tuple(_with_checked_truncation(o, regression, used) for o in outputs)
     return Emulator(
         options,

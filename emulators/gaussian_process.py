@@ -1,7 +1,7 @@
 """The emulator as a scikit-learn regressor."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,11 @@ from mizzle.emulators.storage import load_emulator, to_tree
 from mizzle.emulators.tables import is_labelled
 from mizzle.emulators.validation import validate
 from mizzle.errors import DataError
+from mizzle.execution.checkpoints import CheckpointLike
 from mizzle.io.storage import PathLike, save
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 class GaussianProcess(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -57,12 +61,25 @@ class GaussianProcess(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         self.optimize, self.rank, self.weights = optimize, rank, weights
         self.inducing, self.device = inducing, device
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """`X` has the parameters of each run, and `y` its outputs, which are NaN if it failed."""
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        *,
+        client: "Client | None" = None,
+        checkpoint: CheckpointLike = None,
+        progress: bool = False,
+    ) -> Self:
+        """`X` has the parameters of each run, and `y` its outputs, which are NaN if it failed.
+
+        The outputs are shared among the workers of any dask `client`. With a `checkpoint`, the
+        same call takes up a fit that was stopped.
+        """
         if y is None:
             raise DataError("GaussianProcess requires y to be passed, but the target y is None.")
         options = Options(**self.get_params())
-        return self._adopt(fit_emulator(self._checked(X, reset=True), y, options))
+        how = {"client": client, "checkpoint": checkpoint, "progress": progress}
+        return self._adopt(fit_emulator(self._checked(X, reset=True), y, options, **how))
 
     def _adopt(self, emulator: Emulator) -> Self:
         self.emulator_, inputs = emulator, emulator.inputs

@@ -20,7 +20,9 @@ from mizzle.emulators.distribution import Likelihood
 from mizzle.emulators.emulator import Emulator, fitted
 from mizzle.emulators.observed import comparisons, facing, grouped, read_observations
 from mizzle.emulators.priors import GivenPriors, Priors
+from mizzle.emulators.tasks import running
 from mizzle.errors import DataError, SettingsError
+from mizzle.execution.digest import digest
 from mizzle.execution.random import Key
 
 _BATCH, _MOST_TRIES = 2**14, 2**21
@@ -113,29 +115,44 @@ class HistoryMatch:
     def priors(self) -> Priors:
         return Priors.of(self._given_priors, self.waves[0].emulator.inputs if self.waves else None)
 
-    def _over(self, points: Any, function: Callable[[dict[str, Tensor]], Tensor]) -> NDArray[Any]:
+    def _over(
+        self, points: Any, function: Callable[[dict[str, Tensor]], Tensor], how: dict[str, Any]
+    ) -> NDArray[Any]:
         if not self.waves:
             raise SettingsError("There is no wave yet. Add one with match = match.wave(emulator).")
         first = self.waves[0].emulator
-        table, results = first.inputs.read(points), []
-        with torch.no_grad():
-            for rows in first.blocks(table):
+        table = first.inputs.read(points)
+
+        def of_block(rows: Tensor) -> Tensor:
+            with torch.no_grad():
                 columns = rows.to(first.device).T
-                results.append(function(dict(zip(first.inputs.names, columns, strict=True))).cpu())
+                return function(dict(zip(first.inputs.names, columns, strict=True))).cpu()
+
+        def identify() -> dict[str, Any]:
+            probe = first.inputs.design[:16]
+            scores = self._largest(dict(zip(first.inputs.names, probe.T, strict=True)))
+            settings = digest(function.__name__, self._cutoff, len(self.waves))
+            return {"points": digest(table.values), "waves": scores.numpy(), "settings": settings}
+
+        with running(identify, **how) as tasks:
+            tasks.workers.share(self, first)
+            results = tasks.gather("history matching", of_block, first.blocks(table))
         return torch.cat(results).numpy().reshape(table.frame.shape)
 
-    def implausibility(self, points: Any) -> NDArray[np.float64]:
-        """The largest over the waves, for each row of a table of parameters."""
+    def implausibility(self, points: Any, **how: Any) -> NDArray[np.float64]:
+        """The largest over the waves, for each row of a table of parameters.
 
-        def largest(values: dict[str, Tensor]) -> Tensor:
-            scores = [w.implausibility(w.emulator.inputs.unit_of(values)).cpu() for w in self.waves]
-            return torch.stack(scores).amax(0)
+        `client`, `checkpoint` and `progress` are as for `GaussianProcess.fit`.
+        """
+        return self._over(points, self._largest, how)
 
-        return self._over(points, largest)
-
-    def plausible(self, points: Any) -> NDArray[np.bool_]:
+    def plausible(self, points: Any, **how: Any) -> NDArray[np.bool_]:
         """Whether each row is not ruled out. Quicker than `implausibility`, and the same answer."""
-        return self._over(points, self._plausible)
+        return self._over(points, self._plausible, how)
+
+    def _largest(self, values: dict[str, Tensor]) -> Tensor:
+        scores = [w.implausibility(w.emulator.inputs.unit_of(values)).cpu() for w in self.waves]
+        return torch.stack(scores).amax(0)
 
     def _plausible(self, values: dict[str, Tensor]) -> Tensor:
         alive = torch.ones_like(next(iter(values.values())), dtype=torch.bool)

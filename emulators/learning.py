@@ -5,7 +5,7 @@ lets 45 length scales be learned from 200 runs.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -17,8 +17,7 @@ from mizzle.emulators.marginal import JITTER, Marginal
 from mizzle.emulators.newton import Peak, Prior, climb
 from mizzle.emulators.options import MIN_RUNS, Options
 from mizzle.emulators.output_warp import OutputWarp, best_predicting, likeliest_bends
-from mizzle.execution.driver import drive
-from mizzle.execution.progress import Progress, Status
+from mizzle.emulators.tasks import Tasks
 from mizzle.execution.random import Key
 
 # The noise variance that stands for a missing value.
@@ -36,21 +35,6 @@ class Hyperparameters:
     warp: OutputWarp
     # The share by which errors on new runs exceed those on left-out runs that shaped the fit.
     optimism: Tensor
-
-
-@dataclass(frozen=True)
-class _Refits:
-    blocks: list[slice]
-    peaks: tuple[Peak, ...] = ()
-
-    @property
-    def done(self) -> bool:
-        return len(self.peaks) == len(self.blocks)
-
-    @property
-    def status(self) -> Status:
-        fitted, count = self.blocks[len(self.peaks) - 1].stop, self.blocks[-1].stop
-        return Status("emulator", fitted / count, f"{fitted} of {count} outputs")
 
 
 def spread_rows(count: int, most: int, device: torch.device) -> Tensor:
@@ -72,7 +56,7 @@ def learn(
     deviations: Tensor | None,
     seen: Tensor,
     options: Options,
-    progress: Progress,
+    tasks: Tasks,
 ) -> Hyperparameters:
     """`values` and the given `deviations` of their noise are by run and output."""
     rows = spread_rows(len(unit), _LEARNING_RUNS, unit.device)
@@ -87,9 +71,11 @@ def learn(
         warp = OutputWarp.of(everything, bend, tail)
         return warp.about_zero() if options.mean == "zero" else warp
 
-    together, shared, independent = _fit_together(unit, scaling().forward(values), seen, options)
+    together, shared, independent = _fit_together(
+        unit, scaling().forward(values), seen, options, tasks
+    )
     lengths, variances, noise, input_bends = together.split(shared.theta)
-    input_bends = input_bends[0] * options.warp
+    input_bends = input_bends[0]
     points = warping.warp(unit, input_bends) - 0.5
     matrix = together.covariance(shared.theta)(points, points)[0]
     matrix.diagonal().add_(noise.exp()[0] + JITTER * variances.exp().sum())
@@ -116,19 +102,14 @@ def learn(
     start = torch.cat([lengths.expand(len(start), -1), start], 1)
     prior = _prior(apart, (lengths[0], 0.3, 2.0))
     blocks = in_cache(len(start), len(unit) ** 2, unit.device)
-    refits = drive(partial(_refit, apart, prior, start), _Refits(blocks), Key(0), progress)
-    theta, _, determined = (torch.cat(parts) for parts in zip(*refits.peaks, strict=True))
+    peaks = tasks.gather("outputs", lambda b: climb(apart[b], prior, start[b]), blocks)
+    theta, _, determined = (torch.cat(parts) for parts in zip(*peaks, strict=True))
 
     covariance = apart.covariance(theta)
     noise = apart.noise(theta)[:, 0] + JITTER * covariance.variances.sum(1)
     # As in Akaike's final prediction error, each number fitted to n runs flatters them by 1/n.
     optimism = 2 * (determined + shared.determined / independent) / everything.isfinite().sum(0)
     return Hyperparameters(input_bends, covariance, noise, warp, optimism)
-
-
-def _refit(marginal: Marginal, prior: Prior, start: Tensor, state: _Refits, _: Key) -> _Refits:
-    block = state.blocks[len(state.peaks)]
-    return replace(state, peaks=(*state.peaks, climb(marginal[block], prior, start[block])))
 
 
 def _prior(
@@ -148,7 +129,7 @@ def _prior(
 
 
 def _fit_together(
-    unit: Tensor, latent: Tensor, seen: Tensor, options: Options
+    unit: Tensor, latent: Tensor, seen: Tensor, options: Options, tasks: Tasks
 ) -> tuple[Marginal, Peak, Tensor]:
     """One kernel for the outputs that most runs have, and how many independent ones they are."""
     present = latent.isfinite()
@@ -166,12 +147,13 @@ def _fit_together(
     )
     # Distances grow as the root of the number of inputs, so length scales should too.
     typical = 0.5 * seen.sum(1, keepdim=True).clamp(min=1).log().expand(seen.shape).flatten()
-    bends = warping.evening_bends(unit) * options.warp
-    prior = _prior(
-        marginal, (typical - 0.3, 1.5, 100.0), (bends, 1.0 if options.warp else 1e-9, 100.0)
-    )
+    least, greatest = (limit * options.warp for limit in warping.bend_limits(unit))
+    bends = warping.evening_bends(unit).clamp(least, greatest)
+    prior = _prior(marginal, (typical - 0.3, 1.5, 100.0), (bends, 1.0, 100.0))
+    free = torch.full_like(prior.centre[: -len(bends)], math.inf)
+    limits = torch.cat([-free, least]), torch.cat([free, greatest])
     # A smooth, noisy start finds most peaks, but takes ripples for noise. A rough one finds those.
-    peaks = []
+    starts = []
     for shorter, log_noise in ((0.0, -2.5), (1.2, -6.0)):
         start = prior.centre[None].clone()
         lengths, _, noise, _ = marginal.split(start)
@@ -179,7 +161,8 @@ def _fit_together(
         stagger = torch.arange(len(seen), device=unit.device).repeat_interleave(seen.shape[1])
         lengths.copy_(typical - shorter - 0.5 * stagger)
         noise.fill_(log_noise)
-        peaks.append(climb(marginal, prior, start))
+        starts.append(start)
+    peaks = tasks.gather("shared fit", partial(climb, marginal, prior, limits=limits), starts)
     return marginal, min(peaks, key=lambda peak: float(peak.loss)), independent
 
 

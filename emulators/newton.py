@@ -1,5 +1,6 @@
 """Finding the most probable hyperparameters of a batch of Gaussian processes."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,25 +37,30 @@ class Peak(NamedTuple):
     determined: Tensor
 
 
-def climb(marginal: Marginal, prior: Prior, start: Tensor) -> Peak:
-    """Damped Newton steps. A row that has arrived costs nothing more."""
+def climb(
+    marginal: Marginal, prior: Prior, start: Tensor, limits: tuple[Tensor, Tensor] | None = None
+) -> Peak:
+    """Damped Newton steps within `limits`. A row that has arrived costs nothing more."""
+    least, greatest = limits or (start[0] - math.inf, start[0] + math.inf)
 
     def evaluate(rows: Tensor, theta: Tensor) -> tuple[Tensor, ...]:
         found, (loss, slope, stiffness) = marginal[rows](theta), prior(theta)
         curvature = found.curvature + torch.diag_embed(stiffness)
         return found.loss + loss, found.gradient + slope, curvature
 
-    theta = start.clone()
+    theta = start.clamp(least, greatest)
     loss, gradient, curvature = evaluate(torch.arange(len(theta), device=theta.device), theta)
     plain, reach = curvature.clone(), torch.ones_like(loss)
     for _ in range(_MAX_STEPS):
-        step = -torch.linalg.solve_ex(curvature, gradient).result
+        held = torch.where(gradient > 0, theta <= least, theta >= greatest)
+        stiff = curvature + torch.diag_embed(held * (1 + curvature.diagonal(0, 1, 2)) * 1e9)
+        step = -torch.linalg.solve_ex(stiff, gradient).result
         length = reach * (_LONGEST_STEP / step.abs().amax(1)).clamp(max=1)
         rows = torch.nonzero(-reach * (step * gradient).sum(1) > _TOLERANCE)[:, 0]
         if not len(rows):
             break
-        step = (length[:, None] * step)[rows]
-        trial = theta[rows] + step
+        trial = (theta + length[:, None] * step)[rows].clamp(least, greatest)
+        step = trial - theta[rows]
         new_loss, new_gradient, new_curvature = evaluate(rows, trial)
         corrected = _secant(new_curvature, step, new_gradient - gradient[rows])
         better = new_loss < loss[rows]

@@ -16,6 +16,7 @@ from mizzle.emulators.covariance import Covariance, in_cache
 from mizzle.emulators.learning import ABSENT, spread_rows
 from mizzle.errors import DataError
 from mizzle.execution.linalg import log_diagonal
+from mizzle.execution.workers import Workers
 
 _STRIPS = 3
 
@@ -58,18 +59,23 @@ class Posterior:
 
 
 def condition(
-    covariance: Covariance, points: Tensor, targets: Tensor, noise: Tensor, inducing: int
+    covariance: Covariance,
+    points: Tensor,
+    targets: Tensor,
+    noise: Tensor,
+    inducing: int,
+    workers: Workers,
 ) -> tuple[Posterior, LeftOut, Tensor]:
     """Also the log marginal likelihoods. `targets` and `noise` are by output and run."""
     rows = spread_rows(len(points), inducing, points.device)
     method = _exactly if len(rows) == len(points) else _through_anchors
     root = points.new_empty(len(covariance), len(rows), len(rows))
     checked = spread_rows(len(points), 2 * inducing, points.device)
-    parts = []
-    for block in in_cache(len(covariance), len(rows) ** 2, points.device):
-        data = covariance[block], points, targets[block, :, None], noise[block]
-        root[block], *rest = method(*data, rows, checked)
-        parts.append(rest)
+    blocks, parts = in_cache(len(covariance), len(rows) ** 2, points.device), []
+    data = ((covariance[b], points, targets[b, :, None], noise[b], rows, checked) for b in blocks)
+    for block, found in zip(blocks, workers.map(lambda item: method(*item), data), strict=True):
+        root[block] = found[0]
+        parts.append(found[1:])
     weights, residual, variance, likelihood = (torch.cat(p) for p in zip(*parts, strict=True))
     absent = noise >= ABSENT
     likelihood += 0.5 * (noise.log() + math.log(2 * math.pi)).where(absent, 0.0).sum(1)

@@ -14,6 +14,7 @@ from mizzle.emulators.output_warp import OutputWarp
 from mizzle.emulators.posterior import LeftOut, Posterior, condition, factorise
 from mizzle.errors import DataError
 from mizzle.execution.guard import MEASURING
+from mizzle.execution.workers import Workers
 
 _MAX_BYTES = 8 * 2**30
 R = TypeVar("R")
@@ -121,6 +122,7 @@ def regress(
     chosen: Hyperparameters,
     options: Options,
     alone: Tensor,
+    workers: Workers | None = None,
 ) -> Regression:
     """Condition on `values`, by run and output, and check the result against left-out runs.
 
@@ -134,6 +136,7 @@ def regress(
         latent.nan_to_num(0.0).T,
         known + chosen.noise[:, None],
         options.inducing,
+        workers or Workers(),
     )
     left_out = left_out._replace(residual=left_out.residual * (1 + chosen.optimism[:, None]))
     mean, variance = latent[left_out.rows] - left_out.residual.T, left_out.variance.T

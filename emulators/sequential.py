@@ -6,7 +6,7 @@ near the observations, an emulator is fitted to them, and it is sampled in the s
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from torch import Tensor
 
 import mizzle
 from mizzle.emulators.calibration import Calibration
-from mizzle.emulators.designs import latin_points, require_count, require_simulator
+from mizzle.emulators.designs import latin_points, require_count, require_simulator, run_design
 from mizzle.emulators.gaussian_process import GaussianProcess
 from mizzle.emulators.priors import GivenPriors, Priors
 from mizzle.errors import ConvergenceWarning, SettingsError
@@ -24,6 +24,9 @@ from mizzle.execution.progress import Progress
 from mizzle.execution.random import Key
 from mizzle.execution.simulators import RUN, Simulator
 from mizzle.inference.choice import parse_method
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 class Calibrated(NamedTuple):
@@ -46,13 +49,15 @@ def calibrate_emulate_sample(
     emulator: GaussianProcess | None = None,
     method: Any = "auto",
     seed: int | None = None,
+    client: "Client | None" = None,
     progress: bool = True,
 ) -> Calibrated:
     """Spend `runs` of `simulator` in equal `rounds`, and sample the posterior through an emulator.
 
     The first round is a Latin hypercube over the priors, and up to half way each is a Kalman step
     from the last. Later ones go where the emulator's error most blurs its own posterior. `emulator`
-    gives the settings to fit with. Other arguments are as for `Calibration` and `mz.infer`.
+    gives the settings to fit with, and the runs and fits are spread over the workers of any
+    `client`. Other arguments are as for `Calibration` and `mz.infer`.
     """
     require_simulator(simulator)
     chosen, key, shown = Priors.of(priors), Key.from_seed(seed), Progress(progress)
@@ -70,11 +75,11 @@ def calibrate_emulate_sample(
     for index in range(rounds):
         shown.say(f"Round {index + 1} of {rounds}: {len(design)} runs.")
         designs.append(design[list(chosen.unknown)])
-        results.append(simulator.run(design))
+        results.append(run_design(simulator, design, client))
         ensemble = xr.concat(results, RUN, "minimal", "minimal", "override", join="outer")
         ensemble = ensemble.assign_coords({RUN: np.arange(ensemble.sizes[RUN])})
         fitted = type(template)(**template.get_params())
-        fitted.fit(pd.concat(designs, ignore_index=True), ensemble)
+        fitted.fit(pd.concat(designs, ignore_index=True), ensemble, client=client)
         model = Calibration(
             fitted,
             observations,
@@ -85,7 +90,7 @@ def calibrate_emulate_sample(
         )
         if index < steps:
             moved = _kalman_step(model, quantiles, steps + 1 - index, key.child("kalman", index))
-            quantiles = moved[torch.arange(len(moved))[: sizes[index + 1]]]
+            quantiles = moved[: sizes[index + 1]]
             design = chosen.table(quantiles)
         elif index < rounds - 1:
             design = _where_it_helps(model, sizes[index + 1], key.child("next", index))
@@ -99,7 +104,7 @@ def _where_it_helps(model: Calibration, runs: int, key: Key) -> pd.DataFrame:
     """A rough posterior is enough to place runs by."""
     rough = mizzle.SMC(particles=max(512, 8 * runs), runs=8, ess=1, max_moves=60)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        seed = key.generator(torch.device("cpu")).initial_seed() % 2**31
+        seed = key.number % 2**31
         fit = mizzle.infer(model, rough, seed=seed, device=model.emulator.device, progress=False)
     return model.next_runs(fit, runs)
 
@@ -117,12 +122,13 @@ def _kalman_step(model: Calibration, quantiles: Tensor, left: int, key: Key) -> 
     if len(worked) < 3:
         return latin_points(len(quantiles), quantiles.shape[1], key)
     # A run that failed gives way to a copy of one that did not. Their noise then parts them.
-    rows = worked[torch.arange(len(quantiles)) % len(worked)]
+    rows = worked[torch.arange(len(quantiles), device=worked.device) % len(worked)]
     members, misfits = torch.special.ndtri(quantiles[rows].clamp(1e-9, 1 - 1e-9)), misfits[rows]
     moves, changes = ((x - x.mean(0)) / len(rows) ** 0.5 for x in (members, misfits))
     # The errors are inflated so that no step narrows the ensemble more than about tenfold.
     damping = max(float(left), 0.01 * float(torch.linalg.matrix_norm(changes, 2)) ** 2)
     noise = torch.empty_like(misfits).normal_(generator=generator)
-    total = changes.T @ changes + damping * torch.eye(changes.shape[1], dtype=changes.dtype)
+    total = changes.T @ changes
+    total.diagonal().add_(damping)
     gain = torch.linalg.solve(total, changes.T @ moves)
     return torch.special.ndtr(members - (misfits + damping**0.5 * noise) @ gain)  # type: ignore[no-any-return]

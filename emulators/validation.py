@@ -15,6 +15,7 @@ from mizzle.emulators.ensemble import OUTPUT, read_outputs
 from mizzle.emulators.fitting import fit_runs
 from mizzle.emulators.outputs import Output, cells_of
 from mizzle.emulators.tables import Table, frame_of
+from mizzle.emulators.tasks import Tasks
 from mizzle.errors import DataError, SettingsError
 from mizzle.execution.simulators import RUN
 from mizzle.scores import crps_normal
@@ -111,7 +112,7 @@ def _in_folds(emulator: Emulator, rows: Tensor, folds: int) -> Triples:
     fold_of = groups[rows].unique(return_inverse=True)[1] % folds
     for fold in fold_of.unique():
         out = fold_of == fold
-        refit = fit_runs(table, runs, emulator.container, emulator.options, held_out=rows[out])
+        refit = fit_runs(table, runs, emulator.container, emulator.options, Tasks(), rows[out])
         moments = refit.columns(refit.inputs.unit(inputs.design[rows[out]]))
         for name, (_, mean, deviation) in triples.items():
             mean[out], deviation[out] = _cells(refit, refit.output(name), *moments)

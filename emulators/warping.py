@@ -51,6 +51,16 @@ def candidate_bends(like: Tensor) -> Tensor:
     return 3 * (steps / 6.8).sinh()
 
 
+def bend_limits(unit: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and greatest bend of each column that keep the pole clear of the last run.
+
+    Any closer, and the warp would put that one run in a world of its own.
+    """
+    gaps = (x.where(x > 0, 1.0).amin(0) for x in (1 - unit, unit))
+    least, greatest = ((3 / gap).log1p().clamp(max=30) for gap in gaps)
+    return -least, greatest
+
+
 def evening_bends(unit: Tensor) -> Tensor:
     """For each column, the bend that spreads its distinct values most evenly."""
     grid, bends = candidate_bends(unit), []

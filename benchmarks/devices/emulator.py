@@ -1,4 +1,4 @@
-"""An emulator of 24 outputs from 800 runs of 20 parameters, and its error on 2,000 more."""
+"""An emulator of 64 outputs from 1,000 runs of 20 parameters, and its error on 2,000 more."""
 
 import sys
 from pathlib import Path
@@ -7,7 +7,7 @@ import numpy as np
 
 from mizzle.emulators import GaussianProcess
 
-RUNS, PARAMETERS, OUTPUTS = 800, 20, 24
+RUNS, PARAMETERS, OUTPUTS = 1000, 20, 64
 
 
 def ensemble():
@@ -24,7 +24,7 @@ def prepare(device: str):
 
     def run():
         predicted = GaussianProcess(device=device).fit(x, y).predict(new)
-        return np.sqrt(((predicted - truth) ** 2).mean(0))[::4]
+        return np.sqrt(((predicted - truth) ** 2).mean(0))[::8]
 
     return run
 
@@ -39,6 +39,6 @@ def prepare_peer(device: str):
         # One batch is the quicker way on a GPU, and one output at a time on a CPU.
         groups = y.T.copy()[:, None] if device == "cpu" else [y.T.copy()]
         predicted = np.vstack([fit_gpytorch(x, group, device)(new)[0] for group in groups]).T
-        return np.sqrt(((predicted - truth) ** 2).mean(0))[::4]
+        return np.sqrt(((predicted - truth) ** 2).mean(0))[::8]
 
     return run

@@ -52,7 +52,8 @@ def test_one_netcdf_file_is_emulated_saved_and_calibrated():
     assert "coverage" in mizzle("emulate", "ensemble", "--obs", "runs.nc", *settings)
     assert Path("v.png").stat().st_size > 5000
     Path("run.toml").write_text(
-        f'[emulator]\nfile = "ensemble_emulator.nc"\n[error]\ntas = 0.02\n[next_runs]\nruns = 5\n{QUICK}'
+        '[emulator]\nfile = "ensemble_emulator.nc"\n'
+        f"[error]\ntas = 0.02\n[next_runs]\nruns = 5\n{QUICK}"
     )
     mizzle("calibrate", "run.toml", "--obs", "observed.nc")
     check_posterior("run_fit.nc")
@@ -107,7 +108,8 @@ def test_a_function_is_run_on_a_design_and_its_runs_are_kept():
     Path("model.py").write_text("def line(a, b, c):\n    return {'y': a + b * c}\n")
     prior = 'a = { distribution = "Uniform", low = 0, high = 1 }'
     Path("run.toml").write_text(
-        f'[model]\nname = "model.py:line"\noptions = {{ b = 2 }}\n[parameters]\nc = 3\n[priors]\n{prior}\n'
+        f'[model]\nname = "model.py:line"\noptions = {{ b = 2 }}\n'
+        f"[parameters]\nc = 3\n[priors]\n{prior}\n"
     )
     mizzle("emulate", "run.toml", "--set", "design.runs=8", "--seed", "0")
     mizzle("emulate", "ensemble", "--obs", "run_emulator_runs.nc")

@@ -101,7 +101,7 @@ def test_units_and_the_order_of_columns_do_not_matter(toy, of_numbers, factor):
     scales = [factor, 1, 1 / factor]
     gp = GaussianProcess().fit((design * scales).iloc[:, ::-1], toy.numbers(design) * factor)
     (mean, deviation), found = of_numbers.predict(new, True), gp.predict(new * scales, True)
-    assert (abs(found[0] / factor - mean) < 0.02 * deviation).all(axis=None)
+    assert (abs(found[0] / factor - mean) < 1e-4 * mean.std()).all(axis=None)
     np.testing.assert_allclose(found[1] / factor, deviation, rtol=0.02)
 
 
