@@ -164,6 +164,14 @@ def test_simulate_labels_every_field(case, device):
         assert np.isfinite(run[name]).all() and (run[name][0, 1] != run[name][1, 1]).any()
 
 
+def test_no_tensor_is_made_on_the_default_device(case):
+    expected = mz.simulate(case[0], [0, 7200], seed=0)
+    sphere._harmonics.cache_clear()
+    plane._waves.cache_clear()
+    with torch.device("meta"):
+        assert mz.simulate(case[0], [0, 7200], seed=0).equals(expected)
+
+
 def test_an_unstable_step_is_refused_with_one_that_works(case):
     model, _, _ = case
     with pytest.raises(ModelError, match=r"unstable .* (winds of|Rossby wave).* works") as refusal:
@@ -203,7 +211,7 @@ def test_bad_options_are_named(build, argument, value):
 
 
 def twin_experiment(case, method, unknown, seed):
-    """How many posterior deviations each estimate lies from the truth, and how many prior ones."""
+    """Each posterior must hold the truth, and be far narrower than the prior."""
     model, params, start = case
     start = {name: field.numpy() for name, field in start.items()}
     truth = mz.simulate(model, np.arange(5) * DAY / 4, start, params, variables=model.variables)

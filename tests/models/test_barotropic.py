@@ -183,6 +183,12 @@ def test_regional_winds_with_gaps_blend_into_the_background(west):
     np.testing.assert_allclose(same, whole["vorticity"], atol=0.02 * same.max())
 
 
+def test_the_fit_makes_no_tensor_on_the_default_device():
+    with torch.device("meta"):
+        state = T21.state_from(GLOBE)
+    assert state["vorticity"].equals(T21.state_from(GLOBE)["vorticity"])
+
+
 def test_other_axes_make_a_batch_and_a_run_can_start_another(tmp_path):
     levels = xr.concat([GLOBE, GLOBE.map(lambda w: w.copy(data=w / 2))], "level")
     run = mz.simulate(T21, [0, 3600], levels.assign_coords(level=[300, 700]))

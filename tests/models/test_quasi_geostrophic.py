@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.linalg import expm
 
+import mizzle as mz
 from mizzle.execution.tensors import Placement
 from mizzle.models import QuasiGeostrophic
 from mizzle.models.quasi_geostrophic.dynamics import DEPTH_OVER_CORIOLIS
@@ -185,3 +186,17 @@ def test_a_run_follows_pyqg(tmp_path):
     theirs = np.load(files[1])[0, 0]
     ours = model.advance({"q": start}, {}, 0, 30 * DAY)["q"].numpy()
     assert (theirs - start.numpy()).std() > theirs.std() > 1e5 * (ours - theirs).std()
+
+
+@pytest.mark.slow
+def test_the_climate_is_pyqgs():
+    # Means and standard errors of pyqg 0.7.2, from benchmarks/atmospheres.py --statistics 16.
+    theirs, errors = np.array([[2.197e-3, 6.015e-5], [3.35e-11, 5.655e-13]]), 0.005
+    model, year = QuasiGeostrophic(setting="pyqg"), 365 * DAY
+    times = np.arange(5, 10, 1 / 12) * year
+    run = mz.simulate(model, times, members=8, spin_up=5 * year, seed=0, dtype="float32")
+    energy = (run["u"].var(("y", "x")) + run["v"].var(("y", "x"))) / 2
+    enstrophy = (run["q"] ** 2).mean(("y", "x")) / 2
+    ratios = np.stack([energy.mean("time"), enstrophy.mean("time")], 1) / theirs
+    error = np.hypot(ratios.std(0, ddof=1) / np.sqrt(8), errors)
+    assert (abs(ratios.mean(0) - 1) < 3 * error).all() and (error < 0.02).all()

@@ -66,7 +66,7 @@ class SpectralDynamics(Dynamics):
         start, values = self._tensors(state), self.complete(params)
         batch, first = self.batch_shape(start, values), next(iter(start.values()))
         state_bytes = first.itemsize * sum(math.prod(self.shape(name)) for name in start)
-        rows = max(_LEAST_BLOCK, _BLOCK_BYTES // state_bytes) * torch.get_num_threads()
+        rows = max(_LEAST_BLOCK, _BLOCK_BYTES * torch.get_num_threads() // state_bytes)
         count = round(math.prod(batch) / rows)
         if count < 2 or first.device.type != "cpu" or self.noisy:
             return super().states(start, values, times, noise)
