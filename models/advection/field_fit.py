@@ -38,7 +38,8 @@ def matern(distances: Tensor, length: float) -> Tensor:
     """With smoothness 3/2, for each of the wind's two components."""
     scaled = distances * (math.sqrt(3) / length)
     each = (1 + scaled) * torch.exp(-scaled) + 1e-8 * (distances == 0)
-    return torch.block_diag(each, each)
+    both: Tensor = torch.block_diag(each, each)
+    return both
 
 
 def posterior_mean(likelihood: Quadratic, covariance: Tensor) -> Tensor:
@@ -69,7 +70,7 @@ class Intervals:
         self._free = (self.errors @ evidence.score.sum(1)[..., None])[..., 0]
 
     def uniform_change(self, change: Tensor) -> Tensor:
-        return self._free - self.response @ change
+        return torch.sub(self._free, self.response @ change)
 
     def joined(self, chosen: Sequence[int] | slice = slice(None)) -> Quadratic:
         """The chosen intervals, taken as independent and free of eddies."""

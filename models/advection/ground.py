@@ -64,7 +64,9 @@ def mean_steps(image: xr.DataArray) -> NDArray[np.float64]:
     steps = np.zeros((2, 2))
     for row, coordinate in enumerate(pair):
         name = str(coordinate.name)
-        steps[row, image.dims.index(coordinate.dims[0])] = Grid(**{name: coordinate}).spacing(name)
+        steps[row, image.dims.index(coordinate.dims[0])] = Grid((), **{name: coordinate}).spacing(
+            name
+        )
     return steps
 
 

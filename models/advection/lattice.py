@@ -69,7 +69,7 @@ class Lattice:
             # Near a pole, a step in longitude is no step at all.
             narrowing = np.cos(np.radians(self.north)).clip(0.02)
             east, north = (
-                np.stack(np.gradient(c, *self.axes), -1) for c in (self.east, self.north)
+                np.stack([*np.gradient(c, *self.axes)], -1) for c in (self.east, self.north)
             )
             steps = _DEGREE * np.stack([east * narrowing[..., None], north], -2)
         else:
@@ -96,7 +96,7 @@ class Lattice:
 
     def nodes(self, count: int) -> Nodes:
         """Nodes that cover the image, about as far apart as `count` would be along its length."""
-        axes = []
+        axes: list[xr.DataArray] = []
         for values, label, metres in zip(
             (self.east, self.north), self._labels, self._metres, strict=True
         ):

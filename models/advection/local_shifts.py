@@ -80,10 +80,8 @@ def measure(level: Level, motion: Motion) -> Evidence:
     related = (shared.sum((1, 2)) / strength.sum((1, 2))) * values.sqrt() > _INTERVAL_CHANCE
     each_pass = max(density * spacing**2 * 2 * math.pi * int(related.sum()), 1e-3)
     passes = max(passes, math.ceil(_VALUES_TO_AGREE / each_pass))
-    gain = _signal_share(
-        *(_matrices(_smooth(x[:, related].sum(1), passes)) for x in (agreed, gram)),
-        _LOCAL_CHANCE / math.sqrt(each_pass * passes),
-    )
+    common, whole = (_matrices(_smooth(x[:, related].sum(1), passes)) for x in (agreed, gram))
+    gain = _signal_share(common, whole, _LOCAL_CHANCE / math.sqrt(each_pass * passes))
     # From pixels of this level to m/s, with the part of each slope that is only noise left out.
     to_wind = lattice.per_metre.flatten(2).permute(2, 1, 0) @ gain
     scale = (related * motion.durations / level.factor)[:, None, None]
@@ -133,7 +131,7 @@ def _products(pair: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _matrices(products: Tensor) -> Tensor:
     """From the three `_products` (first axis) on the lattice, to (..., point, 2, 2)."""
-    return products[[0, 1, 1, 2]].flatten(-2).movedim(0, -1).unflatten(-1, (2, 2))
+    return torch.unflatten(products[[0, 1, 1, 2]].flatten(-2).movedim(0, -1), -1, (2, 2))
 
 
 def _smooth(fields: Tensor, passes: int) -> Tensor:

@@ -108,7 +108,8 @@ def _recent(frames: Frames) -> Tensor:
 
 
 def _learn(recent: Tensor, seconds: NDArray[Any], lattice: Lattice, velocity: Tensor) -> Evolution:
-    usable, present = [], ~recent[-1].isnan()
+    usable: list[tuple[Tensor, float]] = []
+    present = ~recent[-1].isnan()
     for index in reversed(range(len(recent) - 1)):
         age = float(seconds[-1] - seconds[index])
         image = _carried(recent[index], lattice, lattice.follow(velocity, -age))
@@ -131,4 +132,4 @@ def _carried(image: Tensor, lattice: Lattice, moved: Tensor) -> Tensor:
     if known.all():
         return look_up_linearly(image[None], grid)[0].masked_fill_(outside, math.nan)
     value, share = look_up_linearly(torch.stack([image.nan_to_num(0.0), known.to(image)]), grid)
-    return (value / share).masked_fill_(outside | (share < 0.5), math.nan)
+    return torch.div(value, share).masked_fill_(outside | (share < 0.5), math.nan)

@@ -5,7 +5,6 @@ import logging
 import math
 import os
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -27,12 +26,12 @@ from mizzle.execution.tensors import Value, as_tensor
 from mizzle.execution.workers import Workers
 from mizzle.io.storage import PathLike
 from mizzle.models.outside.bridge import call_on_batch
+from mizzle.models.outside.ledger import Ledger
 from mizzle.models.outside.outcomes import UNNAMED, Failure, Outcome, Output, RunFailed, Values
 from mizzle.models.outside.processes import Ending, ProcessGroups
 from mizzle.models.outside.store import Store
 from mizzle.models.outside.versions import digest, file_digest
 from mizzle.program.run import current_run
-from mizzle.program.tracing import MAX_RESULT_BYTES
 from mizzle.settings import Settings
 
 if TYPE_CHECKING:
@@ -42,7 +41,6 @@ Paths: TypeAlias = PathLike | Sequence[PathLike]
 # Makes one run, in a folder if there is one. It may give the outcome, which spares reading it.
 Launch: TypeAlias = Callable[[Values, Path | None], tuple[Ending, Outcome | None]]
 
-_MEMORY_BYTES, _BYTES_AN_ENTRY = 512 * 2**20, 2**11
 # A draw's last bits depend on its place in a batch, which must not make it a new run.
 _DIGITS_OF_A_DRAW = 12
 # Enough to even out runs of unequal length, and few enough to cost little.
@@ -80,20 +78,17 @@ class OutsideSimulator:
         # How many runs it has made, not counting those that it reused; and all that failed.
         self.runs_made = 0
         self.failures: list[Failure] = []
-        self._version = ""
-        self._memory: OrderedDict[str, Outcome] = OrderedDict()
-        self._memory_bytes = 0
-        self._failed: set[str] = set()
-        # The largest output so far, which the others must match.
-        self._usual: Output | None = None
+        self._ledger = Ledger()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker has no use for the outcomes so far."""
-        past = {"failures": [], "_failed": set(), "_memory": OrderedDict(), "_memory_bytes": 0}
-        return {**vars(self), **past}
+        return {**vars(self), "failures": []}
 
     def _prepare(self, example: Values) -> str:
         """Check the parameters' names, and give a digest of the simulator as it now is."""
+        raise NotImplementedError
+
+    def _after_runs(self) -> None:
+        """Take note of what the runs themselves changed, which makes no new version."""
         raise NotImplementedError
 
     def _launcher(self, groups: ProcessGroups) -> contextlib.AbstractContextManager[Launch]:
@@ -115,14 +110,14 @@ class OutsideSimulator:
                 raise DataError(f"Parameter {name!r} needs a finite value for each run.")
         outcomes = self._evaluate(columns, Workers(client))
         failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
-        if self._usual is None:
+        if self._ledger.usual is None:
             raise ModelError(f"All {len(outcomes)} runs failed. {failures[0].with_log()}")
         if failures:
             logger.warning("%d of %d runs failed, and are NaN.", len(failures), len(outcomes))
         labels = self.labels
         variables = {
             name: ((RUN, *labels[name].dims), stacked, labels[name].attrs)
-            for name, stacked in self._stacked(outcomes).items()
+            for name, stacked in self._ledger.stacked(outcomes).items()
         }
         reasons = [outcome.reason if isinstance(outcome, Failure) else "" for outcome in outcomes]
         return label_runs(xr.Dataset(variables, labels.coords), table, reasons)
@@ -139,8 +134,8 @@ class OutsideSimulator:
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         inputs = torch.cat([tensor.reshape(-1) for tensor in tensors.values()])
         flat = call_on_batch(partial(self._on_rows, shapes), inputs)
-        assert self._usual is not None
-        usual = self._usual.arrays
+        assert self._ledger.usual is not None
+        usual = self._ledger.usual.arrays
         pieces = flat.split([array.size for array in usual.values()])
         outputs: dict[str, Tensor] = {
             name: piece.reshape(usual[name].shape)
@@ -151,9 +146,9 @@ class OutsideSimulator:
     @property
     def labels(self) -> xr.Dataset:
         """A run that worked, for its dimensions, coordinates and units."""
-        if self._usual is None:
+        if self._ledger.usual is None:
             raise ModelError("The simulator's outputs are not known until a run has worked.")
-        return self._usual.to_dataset()
+        return self._ledger.usual.to_dataset()
 
     def dims(self, name: str = UNNAMED) -> dict[str, Any]:
         """The labelled dimensions of an output, as `mz.sample` takes them."""
@@ -174,49 +169,37 @@ class OutsideSimulator:
             for (name, shape), part in zip(shapes.items(), np.split(rows, ends, 1), strict=False)
         }
         outcomes = self._evaluate(columns, current_run().context.workers)
-        if isinstance(outcomes[0], Failure) and (inputs.ndim == 1 or self._usual is None):
+        if isinstance(outcomes[0], Failure) and (inputs.ndim == 1 or self._ledger.usual is None):
             raise RunFailed(outcomes[0].with_log())
-        stacked = self._stacked(outcomes).values()
+        stacked = self._ledger.stacked(outcomes).values()
         return np.concatenate([part.reshape(*inputs.shape[:-1], -1) for part in stacked], -1)
-
-    def _stacked(self, outcomes: list[Outcome]) -> dict[str, NDArray[np.float64]]:
-        assert self._usual is not None
-        stacked = {}
-        for name, usual in self._usual.arrays.items():
-            gap = np.full_like(usual, np.nan)
-            stacked[name] = np.array(
-                [o.arrays[name] if isinstance(o, Output) else gap for o in outcomes]
-            )
-        return stacked
 
     def _evaluate(self, columns: Values, cluster: Workers) -> list[Outcome]:
         """An outcome for each row: remembered, read from the store, or run now."""
         names, count = sorted(columns), len(next(iter(columns.values())))
         self._notice_changes({name: column[0, ...] for name, column in columns.items()})
-        store = None if self.folder is None else Store(self.folder / self._version)
+        store = None if self.folder is None else Store(self.folder / self._ledger.version)
         table = np.concatenate([columns[n].reshape(count, -1) for n in names], 1, dtype=np.float64)
         header = repr([(name, columns[name].shape[1:]) for name in names]).encode()
         keys = [digest([header, row.tobytes()]) for row in table]
         rows = {k: {n: c[i, ...] for n, c in columns.items()} for i, k in enumerate(keys)}
 
-        found = {key: self._memory[key] for key in rows if key in self._memory}
+        found = {key: self._ledger.outcomes[key] for key in rows if key in self._ledger.outcomes}
         for index in np.flatnonzero(~np.isfinite(table).all(1)):
             found[keys[index]] = Failure("has a parameter that is not finite")
         new = {key: values for key, values in rows.items() if key not in found}
         for key, outcome in self._obtain(new, store, cluster) if new else ():
             found[key] = outcome
-            self._remember(key, outcome, len(rows))
+            self._ledger.add(key, outcome, len(rows))
         checked = {key: self._checked(key, found[key], rows[key], store) for key in rows}
         return [checked[key] for key in keys]
 
     def _notice_changes(self, example: Values) -> None:
         version = digest([self._prepare(example).encode(), *map(file_digest, self.watch)])
-        if version != self._version:
-            if self._version:
+        if version != self._ledger.version:
+            if self._ledger.version:
                 logger.warning("The simulator has changed, so its earlier runs are not reused.")
-            self._version, self._usual, self._memory_bytes = version, None, 0
-            self._memory.clear()
-            self._failed.clear()
+            self._ledger = Ledger(version)
 
     def _obtain(
         self, rows: Mapping[str, Values], store: Store | None, cluster: Workers
@@ -228,9 +211,12 @@ class OutsideSimulator:
             else:
                 wanted[key] = rows[key]
         if wanted:
-            for key, outcome in self._spread(wanted, store, cluster):
-                self.runs_made += 1
-                yield key, outcome
+            try:
+                for key, outcome in self._spread(wanted, store, cluster):
+                    self.runs_made += 1
+                    yield key, outcome
+            finally:
+                self._after_runs()
 
     def _spread(
         self, rows: Mapping[str, Values], store: Store | None, cluster: Workers
@@ -271,7 +257,7 @@ class OutsideSimulator:
         elif ending.gave_output:
             store.discard(key)  # Its output has been tidied away.
             return None
-        retry = key not in self._failed and (self.retry_failed or more_time or doubtful)
+        retry = key not in self._ledger.failed and (self.retry_failed or more_time or doubtful)
         return None if retry else outcome
 
     def _attempt(self, launch: Launch, store: Store | None, key: str, values: Values) -> Outcome:
@@ -290,33 +276,16 @@ class OutsideSimulator:
             return outcome
         return Failure(outcome.reason.replace(f"{work}{os.sep}", ""))
 
-    def _remember(self, key: str, outcome: Outcome, batch: int) -> None:
-        self._memory[key] = outcome
-        self._memory_bytes += _bytes(outcome)
-        while self._memory_bytes > _MEMORY_BYTES:
-            self._memory_bytes -= _bytes(self._memory.popitem(last=False)[1])
-        if isinstance(outcome, Output) and outcome.size > (self._usual.size if self._usual else 0):
-            self._usual = outcome
-        if self._usual and 8 * self._usual.size * batch > MAX_RESULT_BYTES:
-            raise SettingsError(
-                f"{batch:,} runs of {self._usual.size:,} values would pass the limit of "
-                f"{MAX_RESULT_BYTES // 2**30} GiB. Read fewer variables, or make fewer runs."
-            )
-
     def _checked(self, key: str, outcome: Outcome, values: Values, store: Store | None) -> Outcome:
-        """`outcome`, or a failure if it does not match the others. Failures are recorded once."""
-        if isinstance(outcome, Output):
-            assert self._usual is not None
-            difference = outcome.unlike(self._usual)
-            if difference is None:
-                return outcome
-            outcome = Failure(difference)
+        """`outcome` as the ledger judges it. Each failure is recorded once."""
+        if isinstance(outcome := self._ledger.checked(outcome), Output):
+            return outcome
         folder = store.folder(key) if store and store.folder(key).is_dir() else None
         failure = Failure(outcome.reason, {n: v.copy() for n, v in values.items()}, folder)
-        if key not in self._failed:
+        if key not in self._ledger.failed:
             if not self.failures:
                 logger.warning("%s Later failures are only counted and recorded.", failure)
-            self._failed.add(key)
+            self._ledger.failed.add(key)
             self.failures.append(failure)
             if store and folder:
                 store.note(failure)
@@ -334,9 +303,3 @@ class OutsideSimulator:
                     f"`{what}` names {path}, which holds the folder for runs, {self.folder}."
                 )
         return found
-
-
-def _bytes(outcome: Outcome) -> int:
-    if isinstance(outcome, Failure):
-        return _BYTES_AN_ENTRY
-    return (8 * outcome.size + _BYTES_AN_ENTRY) * (1 if outcome.labels is None else 3)

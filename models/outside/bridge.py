@@ -20,7 +20,7 @@ def call_on_batch(function: OnRows, inputs: Tensor) -> Tensor:
             "An outside simulator has no gradient. Use method='auto', 'smc', 'mh', 'eki' or "
             "'eks', or calibrate an emulator of it."
         )
-    outputs: Tensor = _OnBatch.apply(inputs, function)
+    outputs: Tensor = _OnBatch.apply(inputs, function)  # type: ignore[no-untyped-call]
     return outputs
 
 

@@ -29,7 +29,7 @@ def simulator_model(
     simulator: OutsideSimulator,
     observations: xr.Dataset | Mapping[str, Any],
     priors: Mapping[str, dist.Distribution],
-    error: float | Mapping[str, float] | None = None,
+    error: float | Mapping[str, float | str] | None = None,
     *,
     correlation_length: float | None = None,
     fixed: Mapping[str, Any] | None = None,
@@ -37,9 +37,10 @@ def simulator_model(
     """The model in which each observed variable is the simulator's output plus Gaussian error.
 
     `priors` names the unknown parameters and `fixed` any others. `error` is the standard deviation
-    in the observations' units, of all variables or of each; a prior for "<variable>_error" makes
-    it an unknown. With `correlation_length`, the errors of a series are correlated that far along
-    its coordinate. Outputs are matched to the observations by label, and converted to their units.
+    in the observations' units: one number, or for each variable a number or the name of the
+    variable that holds it. A prior for "<variable>_error" makes it an unknown. With
+    `correlation_length`, the errors of a series are correlated that far along its coordinate.
+    Outputs are matched to the observations by label, and converted to their units.
     """
     observed = {str(name): xr.DataArray(array) for name, array in observations.items()}
     if isinstance(error, Mapping):
@@ -47,15 +48,15 @@ def simulator_model(
             raise SettingsError(
                 f"`error` names {name!r}, which is not observed. {choices(name, observed)}"
             )
-    errors = (
-        error if isinstance(error, Mapping) else dict.fromkeys(observed if error else (), error)
+    errors: Mapping[str, Any] = (
+        error
+        if isinstance(error, Mapping)
+        else dict.fromkeys(() if error is None else observed, error)
     )
-    for name, size in errors.items():
-        if not isinstance(size, int | float) or not 0 < size < np.inf:
-            raise SettingsError(f"The error of {name!r} must be a positive number, not {size!r}.")
+    errors = {name: _error(name, size, observed) for name, size in errors.items()}
     observed = {n: array for n, array in observed.items() if n in errors or f"{n}_error" in priors}
     if not observed:
-        name = next(iter(observations), "tas")
+        name = str(next(iter(observations), "tas"))
         raise SettingsError(
             f"Say how far the observations may lie from the simulator: give `error`, or a prior "
             f"for '{name}_error'."
@@ -91,7 +92,7 @@ def outside_program(
     program: PathLike,
     template: Paths,
     output: str,
-    error: float | Mapping[str, float] | None = None,
+    error: float | Mapping[str, float | str] | None = None,
     correlation_length: float | None = None,
     fixed: Mapping[str, Any] | None = None,
     launcher: Sequence[str] = (),
@@ -114,6 +115,20 @@ def outside_program(
     return simulator_model(
         simulator, observations, priors, error, correlation_length=correlation_length, fixed=fixed
     )
+
+
+def _error(name: str, size: Any, observed: Mapping[str, xr.DataArray]) -> Any:
+    if isinstance(size, str) and size in observed:
+        given = observed[size].broadcast_like(observed[name]).where(observed[name].notnull(), 1.0)
+        if (given > 0).all():
+            return given.transpose(*observed[name].dims).to_numpy()
+        raise DataError(f"{size!r} must be positive wherever {name!r} is observed.")
+    if not isinstance(size, int | float) or not 0 < size < np.inf:
+        raise SettingsError(
+            f"The error of {name!r} must be a positive number or the name of an observed "
+            f"variable, not {size!r}."
+        )
+    return size
 
 
 def _coordinate(name: str, array: xr.DataArray) -> xr.DataArray:

@@ -58,16 +58,15 @@ class FunctionSimulator(OutsideSimulator):
             self._digest = self._digest_after_running = now
         return self._digest
 
+    def _after_runs(self) -> None:
+        self._digest_after_running = function_digest(self.function)
+
     def _make(
         self, rows: Mapping[str, Values], store: Store | None
     ) -> Iterator[tuple[str, Outcome]]:
         if store is not None or self.time_limit is not None or self.workers > 1:
-            yield from super()._make(rows, store)
-            return
-        try:
-            yield from ((key, _outcome(self.function, values)) for key, values in rows.items())
-        finally:
-            self._digest_after_running = function_digest(self.function)
+            return super()._make(rows, store)
+        return ((key, _outcome(self.function, values)) for key, values in rows.items())
 
     @contextlib.contextmanager
     def _launcher(self, groups: ProcessGroups) -> Iterator[Launch]:

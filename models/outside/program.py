@@ -18,7 +18,13 @@ from mizzle.models.outside.outcomes import Failure, Outcome, Output, Values
 from mizzle.models.outside.processes import Ending, ProcessGroups
 from mizzle.models.outside.reading import read_output
 from mizzle.models.outside.templates import PLACEHOLDER, Template, name_in_run, read_templates
-from mizzle.models.outside.versions import digest, file_digest, files_named_in, with_what_they_call
+from mizzle.models.outside.versions import (
+    NamedFiles,
+    digest,
+    file_digest,
+    paths_in,
+    with_what_they_call,
+)
 
 _LOGS = ("stdout.log", "stderr.log")
 
@@ -60,6 +66,7 @@ class ProgramSimulator(OutsideSimulator):
         self.output, self.stdin, self.index, self.read = os.fspath(output), stdin, index, read
         self.variables = [variables] if isinstance(variables, str) else variables
         self._templates: list[Template] = []
+        self._data = NamedFiles(Path(folder).expanduser().resolve() / "shared-logs.json")
 
         placed = [*map(name_in_run, self.template), *(path.name for path in self.inputs)]
         if not self.template or not all(path.is_file() for path in self.template):
@@ -82,16 +89,18 @@ class ProgramSimulator(OutsideSimulator):
             self._templates = read_templates(self.template, example)
             for template in self._templates:
                 template.filled(example)
-            named = [Path(word) for word in self.command if os.path.isfile(word)]  # noqa: PTH113
-            code = with_what_they_call([*filter(Path.is_absolute, named), *self.inputs])
-            data = [path for t in self._templates for path in files_named_in(t.text)]
-            files = [*self.template, *code, *data]
+            absolute = [path for path in map(Path, self.command) if path.is_absolute()]
+            named = absolute + [path for t in self._templates for path in paths_in(t.text)]
+            files = [*self.template, *with_what_they_call([*self._data.among(named), *self.inputs])]
             # Only names and contents count, so that a project can move and keep its runs.
-            words = [Path(w).name if Path(w) in named else w for w in self.command]
+            words = [Path(word).name if Path(word) in files else word for word in self.command]
             words += [self.stdin or "", self.output, *(path.name for path in files)]
             return digest([*map(os.fsencode, words), *map(file_digest, files)])
         except OSError as error:
             raise DataError(f"Cannot read the simulator's files: {error}") from error
+
+    def _after_runs(self) -> None:
+        self._data.learn_logs()
 
     @contextlib.contextmanager
     def _launcher(self, groups: ProcessGroups) -> Iterator[Launch]:

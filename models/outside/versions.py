@@ -1,8 +1,11 @@
 """Digests of all that a simulator's results depend on, so that a stale run is never reused."""
 
+import dis
 import functools
 import hashlib
+import importlib.util
 import io
+import json
 import os
 import pickle
 import re
@@ -64,11 +67,42 @@ def _code_at(path: Path) -> Path | None:
     return path.resolve() if runnable and os.path.isfile(path) else None  # noqa: PTH113
 
 
-def files_named_in(text: str) -> list[Path]:
-    """The files whose absolute paths stand in `text`, as for data that every run reads."""
+def paths_in(text: str) -> list[Path]:
+    """The absolute paths that stand in `text`, as for data that every run reads."""
     quoted = re.findall(r"""["'](/[^"'\n]+?) *["']""", text)
-    words = dict.fromkeys([*quoted, *re.findall(r"(?<![\w.])/[\w./+-]+", text)])
-    return [Path(word) for word in words if os.path.isfile(word)]  # noqa: PTH113
+    return [*map(Path, dict.fromkeys([*quoted, *re.findall(r"(?<![\w.])/[\w./+-]+", text)]))]
+
+
+class NamedFiles:
+    """Files that a command or a template names. Those that runs append to are logs, not inputs."""
+
+    def __init__(self, record: Path) -> None:
+        self._record = record
+        self._before: dict[Path, bytes] = {}
+
+    def among(self, paths: Iterable[Path]) -> list[Path]:
+        logs = self._logs()
+        self._before = {path: _start(path) for path in paths if str(path) not in logs}
+        return [path for path, start in self._before.items() if start]
+
+    def learn_logs(self) -> None:
+        now = {path: _start(path) for path in self._before}
+        grown = [str(p) for p, old in self._before.items() if now[p] != old == now[p][: len(old)]]
+        if grown:
+            self._record.write_text(json.dumps([*self._logs(), *grown]))
+
+    def _logs(self) -> list[str]:
+        try:
+            return list(json.loads(self._record.read_bytes()))
+        except (OSError, ValueError):
+            return []
+
+
+def _start(path: Path) -> bytes:
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):  # noqa: PTH113
+        return b""
+    with path.open("rb") as file:
+        return file.read(_LARGEST_SCRIPT)
 
 
 def function_digest(function: Any) -> str:
@@ -76,9 +110,9 @@ def function_digest(function: Any) -> str:
 
     It is the same from one process to the next, which a plain pickle's is not.
     """
-    stream = io.BytesIO()
-    _Describer(stream).dump(function)
-    return digest([stream.getvalue()])
+    total = hashlib.blake2b(digest_size=10)
+    _Describer(types.SimpleNamespace(write=total.update)).dump(function)
+    return total.hexdigest()
 
 
 class _Describer(pickle._Pickler):
@@ -88,16 +122,16 @@ class _Describer(pickle._Pickler):
         if isinstance(obj, set | frozenset):
             obj = sorted(map(repr, obj))
         try:
-            super().save(obj)
-        except (TypeError, AttributeError, RuntimeError, pickle.PicklingError):
+            super().save(obj)  # type: ignore[misc]
+        except Exception:
             # What cannot be looked into may have changed. A lock or a stream carries no physics.
             inert = isinstance(obj, io.IOBase) or type(obj).__module__ == "_thread"
-            super().save("inert" if inert else _unknowable())
+            super().save("inert" if inert else _unknowable())  # type: ignore[misc]
 
     def memoize(self, obj: Any) -> None:
         # Whether two equal strings are one object differs between processes.
         if not isinstance(obj, str | bytes):
-            super().memoize(obj)
+            super().memoize(obj)  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType):
@@ -145,15 +179,26 @@ def _class_parts(kind: type) -> list[Any]:
 
 
 def _function_parts(function: types.FunctionType) -> list[Any]:
-    used = {
-        n: function.__globals__[n] for n in _names(function.__code__) if n in function.__globals__
-    }
+    codes, scope = list(_nested(function.__code__)), function.__globals__
+    used = {name: scope[name] for code in codes for name in code.co_names if name in scope}
     closed = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
-    return [function.__code__, function.__defaults__, function.__kwdefaults__, closed, used]
+    imported = [*map(file_digest, with_what_they_call(_users_imports(codes)))]
+    defaults = [function.__defaults__, function.__kwdefaults__]
+    return [function.__code__, defaults, closed, used, imported]
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            yield from _nested(constant)
+
+
+def _users_imports(codes: Iterable[types.CodeType]) -> Iterator[Path]:
+    """The files and packages of the user's that are imported inside a function."""
+    for step in (step for code in codes for step in dis.get_instructions(code)):
+        package = step.argval.partition(".")[0] if step.opname == "IMPORT_NAME" else ""
+        if package and package not in {*sys.stdlib_module_names, "mizzle", "__main__"}:
+            spec = importlib.util.find_spec(package)
+            if spec and spec.origin and not spec.origin.startswith(_LIBRARIES):
+                yield Path(spec.origin).parent if spec.parent else Path(spec.origin)

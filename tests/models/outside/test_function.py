@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from scipy import stats
 
 import mizzle as mz
 from mizzle import dist
@@ -194,3 +195,34 @@ def test_a_cluster_makes_the_runs_and_changes_nothing(on_each_cluster, tmp_path,
     for other_runs, other in on_each_cluster(job):
         xr.testing.assert_identical(other_runs, runs)
         assert kept or other.equals(posterior)
+
+
+def test_a_module_that_is_imported_inside_the_function_is_watched(tmp_path, monkeypatch):
+    def run(a):
+        import late_physics
+
+        return late_physics.GAIN * a
+
+    monkeypatch.syspath_prepend(tmp_path)
+    digests = set()
+    for gain in (1, 1, 2):
+        (tmp_path / "late_physics.py").write_text(f"GAIN = {gain}")
+        digests.add(function_digest(run))
+    assert len(digests) == 2
+
+
+@pytest.mark.parametrize("length", [None, 0.3])
+def test_errors_may_vary_be_correlated_or_be_unknown(length):
+    spread = 0.1 + 0.2 * X
+    seen = xr.Dataset({"y": ("x", SEEN), "y_sd": ("x", spread)}, {"x": X})
+    correlation = np.exp(-np.abs(X[:, None] - X) / length) if length else np.eye(8)
+    for error, priors, scale in (
+        ({"y": "y_sd"}, PRIORS, spread),
+        (None, {**PRIORS, "y_error": dist.HalfNormal(1.0)}, np.full(8, 0.5)),
+    ):
+        model = simulator_model(
+            FunctionSimulator(line), seen, priors, error, correlation_length=length
+        )
+        site = mz.trace(model, {n: {"y_error": 0.5}.get(n, 1.0) for n in priors})["y"]
+        exact = stats.multivariate_normal(1 + X, correlation * np.outer(scale, scale))
+        assert float(site.log_prob.sum()) == pytest.approx(exact.logpdf(SEEN))

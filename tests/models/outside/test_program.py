@@ -247,3 +247,12 @@ def test_the_shipped_run_file_gives_the_posterior_and_resumes(slab):
     np.testing.assert_allclose(table["sd"], deviation, rtol=0.1)
     log = next(Path("runs").glob("*/failures.log")).read_text()
     assert "time limit" in log and "status 1" in log
+
+
+def test_a_file_that_runs_read_is_watched_and_one_that_they_append_to_is_not(make, tmp_path):
+    data, log = tmp_path / "data", tmp_path / "log"
+    script = '#!/bin/sh\necho ran >> "$2"\necho y > out.csv\ncat "$1" >> out.csv\n'
+    for value in (1, 1, 2, 2):
+        data.write_text(str(value))
+        assert float(make(script, ["./model", data, log])(a=0)["y"]) == value
+    assert log.read_text() == 2 * "ran\n"
