@@ -4,7 +4,6 @@ It needs two idle cores, and `--large` about 5 GB of disk.
 """
 
 import argparse
-import os
 import tempfile
 import threading
 import time
@@ -131,7 +130,7 @@ def large(folder):
             fit["posterior"]["level"].mean(("chain", "draw")) - np.arange(600) - noise.mean()
         )
         print(
-            f"| {os.path.getsize(path) / 1e9:.1f} GB of observations | {cost} | {error.max():.0e} |"
+            f"| {path.stat().st_size / 1e9:.1f} GB of observations | {cost} | {error.max():.0e} |"
         )
 
 

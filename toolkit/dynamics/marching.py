@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from numbers import Real
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
@@ -36,7 +37,7 @@ class Leg(NamedTuple):
 
 
 def legs_between(times: Sequence[float], longest: float | None) -> list[Leg]:
-    if longest is not None and not 0 < longest < math.inf:
+    if longest is not None and not (isinstance(longest, Real) and 0 < float(longest) < math.inf):
         raise ModelError(f"The time step must be a positive number, not {longest!r}.")
     legs: list[Leg] = []
     for start, end in itertools.pairwise(map(float, times)):
