@@ -77,7 +77,7 @@ class Batch:
     def _flat(self, array: xr.DataArray, own: tuple[str, ...]) -> Tensor:
         if array.ndim == len(own):
             return as_tensor(array)
-        sizes = {**self.labels.sizes, **{dim: array.sizes[dim] for dim in own}}
+        sizes = dict(self.labels.sizes) | {dim: array.sizes[dim] for dim in own}
         values = array.variable.set_dims(sizes).to_numpy()
         return as_tensor(values.reshape(self.size, *values.shape[self.labels.ndim :]))
 

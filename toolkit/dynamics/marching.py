@@ -68,7 +68,8 @@ def march_through(
         raise ModelError(
             f"{type(dynamics).__name__} is stochastic. Give `noise`: a generator, or a seed."
         )
-    stride, run = total, _directly
+    stride = total
+    run: Callable[..., State] = _directly
     if total >= _FEWEST_STEPS_TO_RECOMPUTE:
         state_bytes = sum(value.nbytes for value in state.values())
         if total * state_bytes > _KEPT_STATE_BYTES:

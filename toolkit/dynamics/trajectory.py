@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
-from torch import Tensor
 
 from mizzle import dist
 from mizzle.dynamics.base import Dynamics
@@ -138,7 +137,7 @@ def _starts(
 
 def _prior_of_start(dynamics: Dynamics, name: str, observed: xr.DataArray) -> dist.Distribution:
     """About the first observation, and as wide as all of them together, so that it adds little."""
-    first: xr.DataArray | Tensor = observed[0].reset_coords(drop=True)
+    first = observed[0].reset_coords(drop=True)
     variable = dynamics.variables[name]
     labels = {dim: dynamics.grid.coords[dim] for dim in variable.dims if dim in observed.coords}
     first = first.reindex(labels).fillna(observed.mean().item()).drop_attrs()

@@ -60,9 +60,10 @@ class Journal:
 
     def __init__(self, checkpoint: CheckpointLike = None, seed: int | None = None) -> None:
         if not isinstance(checkpoint, Checkpoint | None):
-            checkpoint = Checkpoint(path=checkpoint)
-        self.checkpoint, self.path = checkpoint, checkpoint and check_writable(checkpoint.path)
-        self._saved = read_snapshot(self.path) if self.path and self.path.exists() else None
+            checkpoint = Checkpoint(path=Path(checkpoint))
+        self.checkpoint = checkpoint
+        self.path = None if checkpoint is None else check_writable(checkpoint.path)
+        self._saved: Any = read_snapshot(self.path) if self.path and self.path.exists() else None
         if seed is None and self._saved:
             seed = self._saved["identity"]["seed"]
         self.key = Key.from_seed(seed)

@@ -21,7 +21,7 @@ def traced(function: Flat, inputs: Sequence[Tensor]) -> Any:
         pure = torch.func.functionalize(graph)
         graph = make_fx(pure, _error_on_data_dependent_ops=False)(*inputs)
 
-    interpreter, varying = torch.fx.Interpreter(graph), set()
+    interpreter, varying = torch.fx.Interpreter(graph), set[torch.fx.Node]()
     for node in list(graph.graph.nodes):
         if node.op not in ("placeholder", "output") and varying.isdisjoint(node.all_input_nodes):
             interpreter.env[node] = interpreter.run_node(node)

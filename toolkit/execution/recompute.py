@@ -36,7 +36,7 @@ def recomputed(function: Callable[..., _Named], first: _Named, *others: _Named) 
         changed[:] = [name for name, value in result.items() if value is not arguments[0].get(name)]
         return tuple(result[name].clone() for name in changed)
 
-    outputs = _Recomputed.apply(flat, *(value for group in groups for value in group.values()))
+    outputs = _apply(flat, *(value for group in groups for value in group.values()))
     return {**first, **dict(zip(changed, outputs, strict=True))}
 
 
@@ -68,5 +68,8 @@ class _Recomputed(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], function: _Flat, *tensors: Tensor) -> Any:
-        outputs = _Recomputed.apply(torch.vmap(function, in_dims[1:]), *tensors)
+        outputs = _apply(torch.vmap(function, in_dims[1:]), *tensors)
         return outputs, (0,) * len(outputs)
+
+
+_apply: Callable[..., tuple[Tensor, ...]] = _Recomputed.apply

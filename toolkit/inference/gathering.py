@@ -41,7 +41,7 @@ class Piece:
             count = 1 if result.attrs.get("point_estimate") else kept_draws
             groups["/posterior"] = _thinned(groups["/posterior"], count)
         status = "done" if result.attrs.get("converged", 1) else "not converged"
-        return cls(groups, {**result.attrs, "status": status})
+        return cls(groups, {str(k): v for k, v in result.attrs.items()} | {"status": status})
 
 
 def _thinned(posterior: xr.Dataset, count: int) -> xr.Dataset:

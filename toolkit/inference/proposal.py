@@ -109,7 +109,9 @@ class Mixture:
         rate = (self.freedom + (step < 1) * standard.square().sum(-1)) / 2
         scale = torch.sqrt(rate / torch._standard_gamma(shape, generator=generator))
         # torch draws float32 five times faster, and a proposal needs no more digits.
-        noise = torch.randn(groups, count, size, **options | {"dtype": torch.float32})
+        noise = torch.randn(
+            groups, count, size, generator=generator, dtype=torch.float32, device=points.device
+        )
         moved = torch.sqrt(1 - step**2)[..., None] * standard + (step * scale)[..., None] * noise
         proposed = _pick(self.means[:, :, None] + moved[:, None] @ self.factors.mT, destination)
 

@@ -154,9 +154,13 @@ def _loaded(data: Data) -> Data:
         return data.compute(scheduler="synchronous")
 
 
+def _arrays(data: Data) -> list[xr.DataArray]:
+    return [data] if isinstance(data, xr.DataArray) else list(data.data_vars.values())
+
+
 def _is_empty(data: Data) -> bool:
     """Whether the largest variables, which are the observations, are all missing."""
-    arrays = [data] if isinstance(data, xr.DataArray) else list(data.data_vars.values())
+    arrays = _arrays(data)
     largest = max((array.size for array in arrays), default=0)
     return bool(arrays) and all(a.variable.isnull().all() for a in arrays if a.size == largest)
 
@@ -226,7 +230,7 @@ class _Loop:
         self._results: Iterator[Piece | Exception] | None = None
         self._template: Piece | None = None
         # A dask graph travels once. Other data are sliced here, so that each part travels once.
-        self._lazy = hasattr(items.data, "__dask_graph__") and items.data.__dask_graph__()
+        self._lazy = any(array.chunks for array in _arrays(items.data))
         workers.share(job, *([items.data] if self._lazy else []))
 
     def _item(self, index: int) -> tuple[int, Data, dict[str, int]]:
