@@ -24,7 +24,7 @@ def join(settings: ClusterSettings) -> Iterator[Client]:
     address = _read_address(file, settings.timeout) if file else str(settings.address)
     if "://" not in address:
         address = f"{'tls' if security.require_encryption else 'tcp'}://{address}"
-    if address.startswith("tls://") and not security.tls_ca_file:
+    if address.startswith("tls://") and not security.get_tls_config_for_role("client")["cert"]:
         raise ClusterError(f"{address} uses TLS: give its tls_ca_file, tls_cert and tls_key.")
     try:
         client = Client(address, security=security, timeout=settings.timeout, set_as_default=False)

@@ -1,6 +1,7 @@
 """Keeps a cluster's nodes running for the length of a block, and ends them after it."""
 
 import abc
+import asyncio
 import contextlib
 import json
 import logging
@@ -71,22 +72,33 @@ class Keeper:
 
     @contextlib.contextmanager
     def keeping(self, nodes: int, first_workers: int) -> Iterator[None]:
-        """A block that starts once `first_workers` have joined."""
+        """A block that begins once the nodes are started and `first_workers` have joined."""
+        from distributed import KilledWorker
+
         thread = threading.Thread(target=self._run, args=(nodes, first_workers))
-        thread.start()
         try:
+            thread.start()
             self.ready.wait()
             if self.failure:
                 raise self.failure
             yield
-        except BaseException as error:
+            if self.failure:
+                logger.warning("The run finished without its workers. %s", self.failure)
+        except KilledWorker as error:
+            node = str(error.last_worker.name).partition("/")[0]
+            raise ClusterError(
+                "A task ended every worker that tried it: it crashed, or needs more memory or time "
+                f"than a worker has. {self._quote_log(node)}"
+            ) from None
+        except (Exception, asyncio.CancelledError):
             # Whatever the block raised, it was because the client had been closed under it.
-            if self.failure and not isinstance(error, KeyboardInterrupt | SystemExit):
+            if self.failure:
                 raise self.failure from None
             raise
         finally:
             self.stopping.set()
-            thread.join()
+            if thread.is_alive():
+                thread.join()
 
     def _run(self, nodes: int, first_workers: int) -> None:
         try:
@@ -113,23 +125,26 @@ class Keeper:
         self.nodes.remove(name)
         try:
             if name not in self.present or not self.ready.is_set():
-                raise ClusterError(self._why_it_failed(name))
+                raise ClusterError(
+                    f"{self.launcher.describe(name)} ended before its workers had started. "
+                    f"{self._quote_log(name)}"
+                )
             logger.warning("%s ended. Starting another.", self.launcher.describe(name))
             self.nodes.append(self.launcher.start())
         except ClusterError as error:
-            if not (self.nodes and self.ready.is_set()):
+            # While no node has ever worked, the others are likely to fail alike.
+            if not (self.nodes and self.present):
                 raise
             logger.warning("Going on with fewer workers. %s", error)
 
-    def _why_it_failed(self, name: str) -> str:
-        log, start = self.launcher.log(name), self.launcher.describe(name)
-        start += " ended before its workers had started"
+    def _quote_log(self, name: str) -> str:
+        log = self.launcher.log(name)
         try:
             lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
         except OSError:
             return (
-                f"{start}, and left no log. Either it was cancelled, or the compute nodes cannot "
-                f"write to {log.parent}: set the cluster's `logs` to a folder that they share."
+                "It left no log. Either it was cancelled, or the compute nodes cannot write to "
+                f"{log.parent}: set the cluster's `logs` to a folder that they share."
             )
         ending = "".join(f"\n    {line}" for line in lines[-LOG_LINES:])
-        return f"{start}. Its log, {log}, {'ends:' if lines else 'is empty.'}{ending}"
+        return f"The log {log.name} {'ends:' if lines else 'is empty.'}{ending}"

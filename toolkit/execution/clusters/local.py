@@ -67,9 +67,10 @@ class _Children(Launcher):
             _, child = self.children.popitem()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.communicate(timeout=10)
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
+            if child.returncode != 0:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(child.pid, signal.SIGKILL)
+                child.wait()
 
     def describe(self, name: str) -> str:
         return "The workers' parent process"
@@ -85,12 +86,14 @@ def start_local(settings: ClusterSettings, on_gpus: bool) -> Iterator["Client"]:
         from mizzle.execution.clusters.servers import start_scheduler
 
         cores = resources.usable_cores()
-        workers = len(gpus) or settings.workers or cores
+        memory = settings.memory_bytes or resources.usable_memory()
+        roomy = max(1, memory // (2 * resources.LEAST_MEMORY))
+        workers = len(gpus) or settings.workers or min(cores, roomy)
         if workers > cores:
             logger.warning("Starting %d of %d workers: one for each usable core.", cores, workers)
             workers = cores
-        memory = settings.memory_bytes or resources.usable_memory()
+        resources.check_memory(memory, workers)
         client, roll, contact = stack.enter_context(start_scheduler("127.0.0.1"))
         launcher.orders = write_orders(contact, workers, memory, gpus)
-        with Keeper(launcher, client, roll).keeping(1, workers):
+        with Keeper(launcher, client, roll).keeping(1, first_workers=workers):
             yield client

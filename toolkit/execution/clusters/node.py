@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import logging
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -15,10 +16,13 @@ import signal
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mizzle
 from mizzle.errors import MizzleError
+
+if TYPE_CHECKING:
+    from distributed import Nanny
 
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -33,7 +37,7 @@ ENVIRONMENT = {
 # Workers are forked from one process that has imported these, where that is safe.
 FORKS = sys.platform == "linux"
 PRELOADED = ["mizzle.execution.clusters.preloaded"]
-DASK_CONFIG = {
+DASK_CONFIG: dict[str, Any] = {
     "distributed.worker.multiprocessing-method": "forkserver" if FORKS else "spawn",
     # dask's own sets MALLOC_TRIM_THRESHOLD_, which has every large array paged in afresh.
     "distributed.nanny.pre-spawn-environ": {},
@@ -76,29 +80,75 @@ def main() -> None:
             asyncio.run(_serve(orders, arguments.name, scratch, piped))
     except MizzleError as error:
         sys.exit(str(error))
+    if piped and os.getpgrp() == os.getpid():
+        # Programs that tasks started would run on. In a job, the queue ends them.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        os.killpg(os.getpid(), signal.SIGTERM)
 
 
 async def _serve(orders: dict[str, Any], name: str, scratch: str, piped: bool) -> None:
+    nannies = await _make_nannies(orders, name, scratch)
+
+    async def run(nanny: "Nanny") -> None:
+        await nanny
+        await nanny.finished()
+
+    def orphaned() -> None:
+        loop.remove_reader(sys.stdin)
+        running.cancel()
+
+    loop, running = asyncio.get_running_loop(), asyncio.gather(*map(run, nannies))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, running.cancel)
+    if piped:
+        loop.add_reader(sys.stdin, orphaned)
+    try:
+        with contextlib.suppress(asyncio.CancelledError):
+            await running
+    except RuntimeError as error:
+        raise MizzleError(f"A worker could not start: {error.__cause__ or error!r}") from None
+    finally:
+        for nanny in nannies:
+            nanny.close_gracefully()
+            # A task cannot be interrupted, and its result is no longer wanted.
+            if pid := nanny.pid:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+        await asyncio.wait([asyncio.create_task(nanny.close()) for nanny in nannies], timeout=5)
+
+
+async def _make_nannies(orders: dict[str, Any], name: str, scratch: str) -> list["Nanny"]:
+    """Each starts a worker, and another if that dies or passes its share of the memory."""
     import dask.config
     from distributed import Nanny, Security
-    from distributed.comm import get_address_host
-    from distributed.utils import get_ip
+    from distributed.comm.addressing import get_address_host
+    from distributed.comm.core import connect
 
     from mizzle.execution.clusters.resources import gpus_for
     from mizzle.execution.clusters.servers import Worker
 
     dask.config.set(DASK_CONFIG)
-    count, gpus = orders["workers"], orders["gpus"]
+    logging.getLogger("distributed").setLevel(logging.WARNING)
+    address, count, gpus = orders["address"], orders["workers"], orders["gpus"]
     if gpus is True:
         gpus = gpus_for(count)
+    security = Security(require_encryption=True, **orders["tls"])
+    try:
+        trial = await connect(address, **security.get_connection_args("worker"))
+    except OSError as error:
+        raise MizzleError(
+            f"The workers cannot reach the run: {error}. If it has not ended, set the cluster's "
+            "`interface` to a network that its machine shares with this one."
+        ) from None
     # The address by which this machine reaches the scheduler. Given none, workers listen on all.
-    host = get_ip(get_address_host(orders["address"]))
-    nannies = [
+    host = get_address_host(trial.local_address)
+    await trial.close()
+    return [
         Nanny(
-            orders["address"],
+            address,
             host=host,
             name=f"{name}/{number}",
-            security=Security(require_encryption=True, **orders["tls"]),
+            security=security,
             worker_class=Worker,
             nthreads=1,
             memory_limit=orders["memory"] // count,
@@ -108,41 +158,6 @@ async def _serve(orders: dict[str, Any], name: str, scratch: str, piped: bool) -
         )
         for number in range(count)
     ]
-
-    async def run(nanny: Nanny) -> None:
-        await nanny
-        await nanny.finished()
-
-    loop, running = asyncio.get_running_loop(), asyncio.gather(*map(run, nannies))
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, running.cancel)
-    if piped:
-        loop.add_reader(sys.stdin, lambda: (loop.remove_reader(sys.stdin), running.cancel()))
-    try:
-        with contextlib.suppress(asyncio.CancelledError):
-            await running
-    except OSError as error:
-        raise MizzleError(
-            f"The workers cannot reach the run at {orders['address']}: {error}. Set the cluster's "
-            "`interface` to a network that the compute nodes share with the run's machine."
-        ) from None
-    finally:
-        for nanny in nannies:
-            nanny.close_gracefully()
-            if nanny.pid:
-                kill_tree(nanny.pid)
-        await asyncio.wait([asyncio.create_task(nanny.close()) for nanny in nannies], timeout=5)
-
-
-def kill_tree(pid: int) -> None:
-    """A task cannot be interrupted, and the programs that it started would run on."""
-    import psutil
-
-    with contextlib.suppress(psutil.Error):
-        root = psutil.Process(pid)
-        for process in [root, *root.children(recursive=True)]:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """From settings to a client."""
 
 import contextlib
+import signal
 from typing import TYPE_CHECKING, Any
 
 from mizzle.errors import SettingsError
@@ -21,9 +22,12 @@ def cluster(
         with mz.cluster(scheduler_file="scheduler.json") as client: ...
 
     The settings are those of a run file's [cluster] table. With `device="cuda"` each worker gets
-    one GPU. Whatever was started ends with the block.
+    one GPU. The block does not wait for batch jobs to leave the queue, though its tasks do.
+    Whatever was started ends with it.
     """
-    return open_cluster(ClusterSettings(**settings, **{"kind": kind} if kind else {}), str(device))
+    if kind is not None:
+        settings["kind"] = kind
+    return open_cluster(ClusterSettings(**settings), str(device))
 
 
 def open_cluster(
@@ -43,6 +47,10 @@ def open_cluster(
         from mizzle.execution.clusters.local import start_local
 
         return start_local(settings, on_gpus)
+    on_interrupt = signal.getsignal(signal.SIGINT)
     from mizzle.execution.clusters.queues import start_jobs
 
+    # Importing dask-jobqueue turns Ctrl-C into an exit with the status of success.
+    if signal.getsignal(signal.SIGINT) is not on_interrupt:
+        signal.signal(signal.SIGINT, on_interrupt)
     return start_jobs(settings, on_gpus)

@@ -5,7 +5,7 @@ import importlib
 
 # Frozen objects are never collected, so their pages stay shared among the workers.
 gc.disable()
-for _module in ("mizzle.execution.tensors", "mizzle.execution.clusters.servers"):
-    importlib.import_module(_module)
+for _module in ("clusters.servers", "parcels", "tensors", "workers"):
+    importlib.import_module(f"mizzle.execution.{_module}")
 gc.freeze()
 gc.enable()

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import logging
 import math
+import os
 import re
 import shlex
 import shutil
@@ -21,6 +22,8 @@ from dask_jobqueue.slurm import SLURMJob
 from distributed import Client
 from distributed.utils import get_ip_interface
 
+from mizzle.errors import listing
+from mizzle.execution.checkpoints import stopping_on_sigterm
 from mizzle.execution.clusters.keeper import (
     NODE_PROGRAM,
     Keeper,
@@ -28,6 +31,7 @@ from mizzle.execution.clusters.keeper import (
     make_log_folder,
     write_orders,
 )
+from mizzle.execution.clusters.resources import check_memory
 from mizzle.execution.clusters.servers import start_scheduler
 from mizzle.execution.clusters.settings import ClusterError, ClusterSettings
 
@@ -48,8 +52,12 @@ class _Queue(Launcher):
         self.cores = settings.cores or self.workers
         self.gpus = self.workers if on_gpus else 0
         self.mebibytes = math.ceil((settings.memory_bytes or 0) / 2**20)
+        check_memory(self.mebibytes * 2**20, self.workers)
         self.orders = private / "orders.json"
         self.ids: dict[str, str] = {}
+        # At a site with several SLURM clusters, an id means nothing without the cluster's name.
+        self.where: list[str] = []
+        self.reasons = {"None", "Priority", "Resources", "Prolog"}
         self.last_start = self.last_poll = time.monotonic()
 
     @abc.abstractmethod
@@ -94,11 +102,12 @@ class _Queue(Launcher):
         script.write_text(self.script(name), encoding="utf-8")
         answer = _call(command, *self.submit_options(self.log(name)), str(script))
         # Some sites print a banner first.
-        ids = re.findall(r"^(\d+(?:\.[\w.-]+)?)(?:;\S+)?\s*$", answer.stdout, re.MULTILINE)
+        ids = re.findall(r"^(\d+(?:\.[\w.-]+)?)(?:;(\S+))?\s*$", answer.stdout, re.MULTILINE)
         if answer.returncode or not ids:
             said = (answer.stderr + answer.stdout).strip()
             raise ClusterError(f"{command} refused the workers' job: {said}")
-        self.ids[name], self.last_start = ids[-1], time.monotonic()
+        (self.ids[name], site), self.last_start = ids[-1], time.monotonic()
+        self.where = [f"--clusters={site}"] if site else []
         return name
 
     def ended(self, names: list[str]) -> list[str]:
@@ -112,7 +121,7 @@ class _Queue(Launcher):
 
     def stop(self, names: list[str]) -> None:
         ids, command = [self.ids[name] for name in names], self.job_class.cancel_command
-        if ids and (answer := _call(command, *ids)).returncode:
+        if ids and (answer := _call(command, *self.where, *ids)).returncode:
             left = sorted(set(ids) - self.finished(ids))
             if left:
                 logger.warning("`%s %s` failed: %s", command, " ".join(left), answer.stderr.strip())
@@ -136,13 +145,23 @@ class _Slurm(_Queue):
         # SLURM's own messages go here. It expands % in the name, unless that has a backslash.
         special = "\\" if "\\" in str(log) else "%"
         output = str(log).replace(special, 2 * special)
-        return ["--parsable", f"--output={output}", "--open-mode=append"]
+        # Variables such as SBATCH_ACCOUNT outrank a script's directives, but not these.
+        chosen = {"partition": self.settings.queue, "account": self.settings.account}
+        options = [f"--{option}={value}" for option, value in chosen.items() if value]
+        return ["--parsable", f"--output={output}", "--open-mode=append", *options]
 
     def finished(self, ids: list[str]) -> set[str]:
-        answer = _call("squeue", "--noheader", "--format=%i", f"--jobs={','.join(ids)}")
+        options = ["--all", "--noheader", "--format=%i|%t|%r", f"--jobs={','.join(ids)}"]
+        answer = _call("squeue", *self.where, *options)
         if answer.returncode and "Invalid job id" not in answer.stderr:
             return set()
-        return set(ids) - set(answer.stdout.split())
+        rows = re.findall(r"^(\d+)\|(\w+)\|(.*)$", answer.stdout, re.MULTILINE)
+        for job, state, reason in rows:
+            # Some, such as PartitionTimeLimit, mean that the job will never start.
+            if state == "PD" and reason not in self.reasons:
+                self.reasons.add(reason)
+                logger.warning("SLURM holds job %s back, for the reason %s.", job, reason)
+        return set(ids) - {job for job, _, _ in rows}
 
 
 class _PBS(_Queue):
@@ -177,6 +196,7 @@ def start_jobs(settings: ClusterSettings, on_gpus: bool) -> Iterator[Client]:
             )
     host = _own_address(settings.interface)
     with (
+        stopping_on_sigterm(),
         _private_folder(settings.logs or Path("mizzle-logs").absolute()) as private,
         start_scheduler(host) as (client, roll, contact),
     ):
@@ -184,8 +204,13 @@ def start_jobs(settings: ClusterSettings, on_gpus: bool) -> Iterator[Client]:
         queue.orders.touch(0o600)
         orders = write_orders(contact, queue.workers, queue.mebibytes * 2**20, on_gpus)
         queue.orders.write_text(orders, encoding="utf-8")
-        logger.warning("Waiting for a job to start. The workers' logs go to %s.", queue.logs)
-        with Keeper(queue, client, roll).keeping(settings.jobs, 1):
+        # The run reads its data, and finds any fault in them, while the jobs wait.
+        with Keeper(queue, client, roll).keeping(settings.jobs, first_workers=0):
+            logger.warning(
+                "Submitted %s. Work waits until one starts. The workers' logs go to %s.",
+                f"job{'s' * (settings.jobs > 1)} {listing([*queue.ids.values()], limit=5)}",
+                queue.logs,
+            )
             yield client
 
 
@@ -220,6 +245,8 @@ def _private_folder(logs: Path) -> Iterator[Path]:
 
 
 def _call(*command: str) -> subprocess.CompletedProcess[str]:
+    # A user's default filters would hide jobs from us.
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     try:
         # In its own session, Ctrl-C cannot end it between taking a job and giving the job's id.
         return subprocess.run(
@@ -228,6 +255,7 @@ def _call(*command: str) -> subprocess.CompletedProcess[str]:
             capture_output=True,
             errors="replace",
             timeout=COMMAND_LIMIT,
+            env=variables,
             start_new_session=True,
         )
     except (OSError, subprocess.TimeoutExpired) as error:

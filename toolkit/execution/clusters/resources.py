@@ -4,6 +4,9 @@ import os
 
 from mizzle.errors import SettingsError
 
+# With torch and xarray loaded, an idle worker takes 210 MiB.
+LEAST_MEMORY = 256 * 2**20
+
 
 def usable_cores() -> int:
     """Not every queue confines a job to its cores, so its variables count too."""
@@ -23,6 +26,14 @@ def usable_memory() -> int:
     per_core = _variable("SLURM_MEM_PER_CPU") * _variable("SLURM_CPUS_ON_NODE")
     allocated = (_variable("SLURM_MEM_PER_NODE") or per_core) * 2**20
     return min(memory_limit(), allocated or memory_limit())
+
+
+def check_memory(memory: int, workers: int) -> None:
+    if memory < workers * LEAST_MEMORY:
+        raise SettingsError(
+            f"A worker needs at least {LEAST_MEMORY >> 20}MB, and the cluster's memory of "
+            f"{memory >> 20}MB is shared among {workers}. Give more memory, or fewer workers."
+        )
 
 
 def visible_gpus() -> list[str]:

@@ -22,6 +22,15 @@ class Scheduler(_WithoutHTTP, distributed.Scheduler):
         with dask.config.set({"distributed.scheduler.worker-ttl": None}):
             super().__init__(**options)
 
+    async def remove_worker(self, address: str, **options: Any) -> Any:
+        # dask blames a death on the worker's waiting tasks too, which would fail those that had
+        # merely waited through four jobs' time limits.
+        worker = self.workers.get(address)
+        if worker and not options.get("expected") and worker.processing & worker.executing.keys():
+            for task in worker.processing - worker.executing.keys():
+                task.suspicious -= 1
+        return await super().remove_worker(address, **options)
+
 
 class Worker(_WithoutHTTP, distributed.Worker):
     def __init__(self, **options: Any) -> None:
@@ -29,6 +38,7 @@ class Worker(_WithoutHTTP, distributed.Worker):
 
         # Forked workers would all draw the same numbers from it. dask reseeds only NumPy's.
         torch.default_generator.seed()
+        logging.getLogger("distributed").setLevel(logging.WARNING)
         super().__init__(**options)
 
 
@@ -58,11 +68,25 @@ def start_scheduler(host: str) -> Iterator[tuple[distributed.Client, Roll, dict[
     options = {"host": host, "port": 0, "protocol": "tls", "dashboard": False}
     spec = {"cls": Scheduler, "options": {**options, "security": security, "plugins": [roll]}}
     with (
-        distributed.SpecCluster(
-            scheduler=spec, security=security, silence_logs=logging.CRITICAL
-        ) as cluster,
-        distributed.Client(cluster, set_as_default=False) as client,
+        _quiet(),
+        distributed.SpecCluster(scheduler=spec, security=security) as cluster,
+        # Given the cluster itself, a closed client would still wait for workers for ever.
+        distributed.Client(
+            cluster.scheduler_address, loop=cluster.loop, security=security, set_as_default=False
+        ) as client,
     ):
         keys = ("tls_ca_file", "tls_worker_cert", "tls_worker_key")
         tls = {key: getattr(security, key) for key in keys}
         yield client, roll, {"address": cluster.scheduler_address, "tls": tls}
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """At dask's own level it tells of every connection. A level that the user chose stays."""
+    logger = logging.getLogger("distributed")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL if level == logging.INFO else level)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -16,7 +16,7 @@ Count = Annotated[int, Field(ge=1, le=4096, strict=True)]
 _STARTED = {"kind", "workers", "memory", "logs"}
 _QUEUED = {"jobs", "cores", "walltime", "queue", "account", "interface", "setup", "directives"}
 _JOINED = {"address", "scheduler_file", "tls_ca_file", "tls_cert", "tls_key", "timeout"}
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *([MGT])(?:i?B)?", re.IGNORECASE)
+_SIZE = re.compile(r"(?=[0.]*[1-9])(\d+(?:\.\d+)?) *([MGT])(?:i?B)?", re.IGNORECASE)
 _DURATION = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
 
 
@@ -73,7 +73,8 @@ class ClusterSettings(Settings):
     def _in_hours(cls, value: Any) -> str:
         # Unquoted, TOML reads 02:00:00 as a time of day. Shorter forms differ from queue to queue.
         parts = _DURATION.fullmatch(str(value) if isinstance(value, str | datetime.time) else "")
-        if not parts:
+        # No time at all would mean no limit.
+        if not parts or not any(int(part or 0) for part in parts.groups()):
             raise SettingsError(
                 f"walltime is hours:minutes:seconds, as in '02:30:00', not {value!r}."
             )
