@@ -1,17 +1,21 @@
 """What `mizzle inspect` prints."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import NDArray
 
 from mizzle.cli.observations import ObservationsTable
 from mizzle.errors import DataError, listing
 from mizzle.io.memory import in_bytes
 from mizzle.io.observations import read_observations
+from mizzle.io.on_disk import BLOCK_VALUES
 from mizzle.io.options import Options
 from mizzle.io.paths import find_files
+from mizzle.io.periods import counts_years
 from mizzle.io.report import Report
 from mizzle.io.roles import role_of
 from mizzle.io.times import holds_dates
@@ -55,21 +59,33 @@ def describe(title: str, dataset: xr.Dataset, report: Report) -> str:
 
 def _coordinate(array: xr.DataArray) -> list[str]:
     kind = array.attrs.get("grid_mapping_name") or role_of(array.name, array.attrs)
-    kind = kind or ("time" if holds_dates(array) else "label")
+    kind = kind or ("time" if holds_dates(array) or counts_years(array.name, {}) else "label")
     return [str(array.name), str(kind), _dims(array), _units(array), _extent(array)]
 
 
 def _variable(array: xr.DataArray, report: Report) -> list[str]:
-    values = array.to_numpy()
-    gaps = pd.isna(values)
-    figures = ["", "", ""]
-    if values.dtype.kind in "fiu" and not gaps.all():
-        mean = values.mean(where=~gaps, dtype=np.float64)
-        figures = [f"{figure:.5g}" for figure in (np.nanmin(values), mean, np.nanmax(values))]
-    missing = f"{np.count_nonzero(gaps):,} of {values.size:,}" if gaps.any() else "none"
+    present, total, least, most = 0, 0.0, np.inf, -np.inf
+    for values in _pieces(array.variable):
+        values = values[~pd.isna(values)]
+        present += values.size
+        if values.size and values.dtype.kind in "fiu":
+            total += values.sum(dtype=np.float64)
+            least, most = min(least, values.min()), max(most, values.max())
+    figures = [f"{x:.5g}" for x in (least, total / present, most)] if least <= most else [""] * 3
+    missing = f"{array.size - present:,} of {array.size:,}" if present < array.size else "none"
     reasons = report.reasons(str(array.name))
     missing += f" (in the files: {reasons})" if reasons else ""
     return [str(array.name), _dims(array), _units(array), *figures, missing]
+
+
+def _pieces(variable: xr.Variable) -> Iterator[NDArray[Any]]:
+    """The values, in parts that fit in memory even if the variable is lazy."""
+    if variable.size <= BLOCK_VALUES:
+        yield variable.to_numpy().ravel()
+        return
+    step = BLOCK_VALUES * len(variable) // variable.size
+    for start in range(0, len(variable), step or 1):
+        yield from _pieces(variable[start : start + step] if step else variable[start])
 
 
 def _dims(array: xr.DataArray) -> str:
@@ -96,11 +112,11 @@ def _extent(array: xr.DataArray) -> str:
     if array.dims != (array.name,):
         return text
     steps = np.diff(values)
-    low, high = _label(steps.min()), _label(steps.max())
+    low, high = _label(steps.min(), 4), _label(steps.max(), 4)
     return f"{text}, in steps of {low}" + (f" to {high}" if high != low else "")
 
 
-def _label(value: Any) -> str:
+def _label(value: Any, digits: int = 7) -> str:
     if isinstance(value, np.datetime64) or hasattr(value, "calendar"):
         return str(value)[:19].replace("T", " ").removesuffix(":00").removesuffix(" 00:00")
     if isinstance(value, np.timedelta64) or hasattr(value, "total_seconds"):
@@ -108,7 +124,7 @@ def _label(value: Any) -> str:
         lengths = {"d": 86400, "h": 3600, "min": 60}
         unit = next((unit for unit, length in lengths.items() if seconds >= length), "s")
         return f"{seconds / lengths.get(unit, 1):.4g} {unit}"
-    return f"{value:.6g}"
+    return f"{value:.{digits}g}"
 
 
 def _doubts(dataset: xr.Dataset) -> list[str]:
@@ -118,7 +134,7 @@ def _doubts(dataset: xr.Dataset) -> list[str]:
     if bare := [name for name, array in numeric.items() if "units" not in array.attrs]:
         doubts.append(
             f"No units are given for {listing(bare, 6)}, so they are taken to be in the model's. "
-            f"State them as in --set units.{bare[0]}=K."
+            f"State them with --set units.{bare[0]}=UNITS."
         )
     for name, array in numeric.items():
         if "units" in array.attrs and parse_units(str(array.attrs["units"])) is None:
@@ -126,7 +142,8 @@ def _doubts(dataset: xr.Dataset) -> list[str]:
                 f"{array.attrs['units']!r}, the units of {name!r}, is not a known unit, so it "
                 f"cannot be converted. Correct it with --set units.{name}=UNITS."
             )
-    if not any(holds_dates(array) for array in dataset.coords.values()):
+    timed = (holds_dates(x) or counts_years(name, x.attrs) for name, x in dataset.coords.items())
+    if not any(timed) and "units" not in getattr(dataset.coords.get("time"), "attrs", ()):
         doubts.append(
             "No dates were found. If a coordinate counts time, state its units, as in "
             "--set 'units.step=hours since 2000-01-01'."

@@ -56,9 +56,9 @@ class ObservationsTable(Settings):
                 f"The output {output} is also an observation file. Choose another name."
             )
 
-    def open(self) -> xr.Dataset:
+    def open(self, *, lazy: bool = False) -> xr.Dataset:
         if not self.files:
             raise SettingsError(
                 "The model needs observations. Give --obs FILES, or `files` under [observations]."
             )
-        return open_observations(find_files(self.files), **self.arguments)
+        return open_observations(self.files, **self.arguments | {"lazy": lazy or self.lazy})

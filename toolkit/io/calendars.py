@@ -1,8 +1,9 @@
 """Dates from the numbers and text that files hold, in every CF calendar."""
 
 import datetime
+import functools
 import re
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,14 +60,15 @@ def decode_times(values: NDArray[Any], units: str, calendar: str, what: str) -> 
     """`values` as datetime64 where the calendar allows, and otherwise as cftime's dates."""
     calendar = calendar.strip().lower() or "standard"
     calendar = _CALENDARS.get(calendar.removesuffix("s"), calendar.removesuffix("s"))
-    known = np.asarray(values == values)
+    # xarray writes a missing date as the least integer.
+    known = np.asarray((values == values) & (values != np.iinfo(np.int64).min))
     numbers = values[known]
     try:
         if units.lower() in _DIGITS:
-            *parts, hour, minute, second = _split_digits(numbers, _DIGITS[units.lower()])
+            year, month, day, hour, minute, second = _split_digits(numbers, _DIGITS[units.lower()])
             fraction = numbers % 1 * (_DIGITS[units.lower()] == 8)
             seconds = np.round(3600 * hour + 60 * minute + second + 86400 * fraction)
-            dates = dates_from_parts(*parts, seconds, calendar)
+            dates = dates_from_parts(year, month, day, seconds, calendar)
         else:
             dates = _count_from_origin(numbers, units, calendar)
     except (ValueError, OverflowError) as error:
@@ -91,8 +93,8 @@ def dates_from_parts(year: Any, month: Any, day: Any, seconds: Any, calendar: st
     months = (12 * (year - 1970) + month - 1).astype("datetime64[M]")
     days = months.astype("datetime64[D]") + (day - 1).astype("timedelta64[D]")
     if (wrong := (days.astype("datetime64[M]") != months) | (month < 1) | (month > 12)).any():
-        parts = (int(np.broadcast_to(x, wrong.shape)[wrong][0]) for x in (year, month, day))
-        raise ValueError("there is no day {}-{:02}-{:02}".format(*parts))
+        first = (int(np.broadcast_to(x, wrong.shape)[wrong][0]) for x in (year, month, day))
+        raise ValueError("there is no day {}-{:02}-{:02}".format(*first))
     return np.asarray(days + offsets)
 
 
@@ -178,10 +180,12 @@ def _fits_numpy(calendar: str, year: int) -> bool:
 
 
 def _date(*parts: int, calendar: str) -> Any:
+    return _date_type(calendar)(*parts)
+
+
+@functools.cache
+def _date_type(calendar: str) -> Any:
+    """xarray knows cftime's dates only by their subclasses."""
     import cftime
 
-    # xarray knows cftime's dates only by their subclasses.
-    kind = cftime._cftime.DATE_TYPES.get(calendar)
-    if kind is None:
-        raise ValueError("CF has no such calendar")
-    return kind(*parts)
+    return type(cftime.num2date(0, "days since 2000-01-01", cast(Any, calendar)))

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mizzle.errors import DataError
+from mizzle.io.calendars import STANDARD, dates_from_parts
 
 # Names a cell in an error, given its label in the Series.
 Where: TypeAlias = Callable[[Any], str]
@@ -17,7 +18,8 @@ Texts: TypeAlias = "pd.Series[Any]"
 MISSING = frozenset(
     spelling
     for word in (
-        "", "-", "--", "---", "?", ".", "NA", "N/A", "NaN", "-NaN", "NaT", "<NA>", "null", "none",
+        "", "-", "--", "---", "?", ".", "**", "***", "****", "*****",
+        "NA", "N/A", "NaN", "-NaN", "NaT", "<NA>", "null", "none",
         "missing", "#N/A", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!", "#NV",
         "\N{EN DASH}", "\N{EM DASH}",
     )
@@ -59,6 +61,16 @@ def is_date(cell: str) -> bool:
     return _DATE.fullmatch(cell) is not None
 
 
+def without_suffix(cells: Texts, role: str | None) -> tuple[Texts, str | None]:
+    """Percentages and positions such as "33.9S" as plain numbers, and the units of the first."""
+    if len(cells) and cells.iloc[0].endswith("%") and cells.str.fullmatch(r"[-+\d.,]+ ?%").all():
+        return cells.str.rstrip("% "), "%"
+    if role in ("latitude", "longitude"):
+        signed = cells.str.replace(r"^([\d.,]+)°? ?[SW]$", r"-\1", regex=True)
+        return signed.str.replace(r"°? ?[NE]?$", "", regex=True), None
+    return cells, None
+
+
 def decimal_mark(cells: Texts, separator: str, where: Where) -> str:
     """Whether the numbers `cells` have a decimal point or a decimal comma."""
     unsure = cells.str.fullmatch(_EITHER_WAY)
@@ -87,7 +99,7 @@ def parse_numbers(cells: Texts, decimal: str, where: Where) -> "pd.Series[float]
     )
     wrong |= plain.str.count(re.escape(decimal)) > 1
     if wrong.any():
-        label = wrong.idxmax()
+        label: Any = wrong.idxmax()
         raise DataError(
             f"{where(label)} holds {cells[label]!r}, which is not a number like the others. "
             f"Correct it, or state missing = [{cells[label]!r}] if it marks a missing value."
@@ -100,7 +112,7 @@ def parse_dates(
     cells: Texts, where: Where, date_format: str | None = None, calendar: str | None = None
 ) -> "pd.Series[Any]":
     """Tidy `cells` as dates in UTC, or as cftime's dates of another `calendar`."""
-    if calendar not in (None, "standard", "gregorian", "proleptic_gregorian"):
+    if calendar not in (None, *STANDARD):
         return _calendar_dates(cells, where, date_format, str(calendar))
     if date_format is not None:
         dates = _try_dates(cells, date_format)
@@ -140,7 +152,7 @@ def _year_last_dates(cells: Texts, where: Where, *, dotted: bool, digits: int) -
         readings.append(_try_dates(iso, "mixed" if twelve_hours else "ISO8601").where(real))
     readings.sort(key=lambda dates: dates.isna().sum())
     if len(readings) == 2 and readings[1].notna().all() and not readings[0].equals(readings[1]):
-        label = (readings[0] != readings[1]).idxmax()
+        label: Any = (readings[0] != readings[1]).idxmax()
         raise DataError(
             f"{where(label)} holds {cells[label]!r}, which may have the day or the month first. "
             "State date_format = '%d/%m/%Y' or '%m/%d/%Y'."
@@ -165,14 +177,13 @@ def _calendar_dates(
     for label, cell in cells.drop_duplicates().items():
         try:
             if date_format:
-                dates[cell] = cftime.datetime.strptime(cell, date_format, calendar=calendar)
+                date = cftime.datetime.strptime(cell, date_format, calendar=calendar)
+                parts = list(date.timetuple())
             else:
                 parts = [int(part) for part in re.findall(r"\d+", cell)]
-                dates[cell] = cftime.datetime(
-                    *[*parts, 1][: max(len(parts), 3)][:6], calendar=calendar
-                )
-            # xarray takes only the subclasses, which num2date gives.
-            dates[cell] = cftime.num2date(0, f"days since {dates[cell]}", calendar)
+                parts += [1, 1, 0, 0, 0][len(parts) - 1 :]
+            seconds = [3600 * parts[3] + 60 * parts[4] + parts[5]]
+            dates[cell] = dates_from_parts(parts[:1], parts[1:2], parts[2:3], seconds, calendar)[0]
         except (ValueError, TypeError):
             raise _not_a_date(cells, label, where) from None
     return cells.astype(object).map(dates)

@@ -1,15 +1,19 @@
 """The variables of one file, on their way to a Dataset."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 
 from mizzle.io.lazy import is_lazy, laid_out
 from mizzle.io.roles import Role, role_of
 from mizzle.io.times import holds_dates
+
+_IN_CACHE = 2**16
 
 
 @dataclass
@@ -79,7 +83,7 @@ class Contents:
                 own = np.arange(variable.sizes[dim])[indexer]
                 self.variables[name] = variable.isel({dim: own})
             elif dim in variable.dims:
-                values = variable.data[(*[slice(None)] * variable.dims.index(dim), indexer, ...)]
+                values = _take(variable.data, indexer, variable.dims.index(dim))
                 dims = [d for d in variable.dims if d != dim or values.ndim == variable.ndim]
                 self.variables[name] = new_variable(dims, values, variable.attrs)
 
@@ -99,3 +103,20 @@ class Contents:
 
 def new_variable(dims: Any, values: Any, attrs: Any = None) -> xr.Variable:
     return xr.Variable(tuple(dims), np.asarray(values), attrs, fastpath=np.ndim(values) > 0)
+
+
+def _take(values: NDArray[Any], indexer: Any, axis: int) -> NDArray[Any]:
+    if not isinstance(indexer, np.ndarray) or indexer.dtype == bool:
+        return values[(*[slice(None)] * axis, indexer, ...)]
+    inner = math.prod(values.shape[1:])
+    if (
+        not axis
+        or len(indexer) != values.shape[axis]
+        or values.size <= _IN_CACHE
+        or not values.flags.writeable
+    ):
+        return values.take(indexer, axis)
+    # A large field is reordered in place, which needs no second copy of it.
+    for start in range(0, len(values), step := max(_IN_CACHE // inner, 1)):
+        values[start : start + step] = values[start : start + step].take(indexer, axis)
+    return values

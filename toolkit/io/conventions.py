@@ -77,7 +77,7 @@ def for_writing(
     ]
     numbers += [name for name, owner in bounds.items() if owner in numbers and name in dataset]
     attrs = {name: old for name, old in attrs.items() if old}
-    changes = {"attrs": attrs, "dims": dims, "coords": demoted, "numbers": numbers}
+    changes: Changes = {"attrs": attrs, "dims": dims, "coords": demoted, "numbers": numbers}
     changes["in_days"] = in_days
     return dataset.reset_coords(demoted), {key: value for key, value in changes.items() if value}
 

@@ -1,6 +1,5 @@
 """One layout for a file's coordinates, however it stored them."""
 
-import datetime
 import functools
 import re
 from typing import Any
@@ -16,18 +15,17 @@ from mizzle.io.options import Options
 from mizzle.io.points import report_dimension, station_label
 from mizzle.io.projections import is_rotated, to_geographic
 from mizzle.io.report import Report
-from mizzle.io.times import claims_time, holds_dates, is_time
+from mizzle.io.time_axes import settle_time
 
 DEGREES = {"latitude": "degrees_north", "longitude": "degrees_east"}
 _RANKS = {"time": 0, "level": 2, "latitude": 3, "y": 3, "longitude": 4, "x": 4}
-_FIELD_WIDTHS = {"Y": r"\d{4}", "j": r"\d{3}", "b": r"[A-Za-z]{3}"}
 
 
 def standardise(contents: Contents, options: Options, report: Report) -> None:
     _merge_versions(contents)
-    _settle_time(contents, options, report)
+    settle_time(contents, options, report)
     for name in [name for name in contents.variables if name in contents.coordinates]:
-        _settle_position(contents, name)
+        _settle_position(contents, name, report)
     for dim in contents.sizes:
         _label_dimension(contents, dim)
     _sort_axes(contents)
@@ -58,7 +56,6 @@ def finish(contents: Contents) -> None:
         values = variable.data
         if values.dtype.kind == "M" and _fits_nanoseconds(values):
             values = values.astype("datetime64[ns]")
-        # torch refuses the negative strides of a reversed axis.
         contents.variables[name] = new_variable(
             variable.dims, np.asarray(values, order="C"), variable.attrs
         )
@@ -95,7 +92,7 @@ def order_longitudes(values: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np
     return np.roll(order, -start), np.concatenate([wrapped[order[start:]], east])
 
 
-def _settle_position(contents: Contents, name: str) -> None:
+def _settle_position(contents: Contents, name: str, report: Report) -> None:
     variable, role = contents.variables[name], contents.role(name)
     if role in (None, "time") or variable.dtype.kind not in "fiu":
         return
@@ -106,10 +103,19 @@ def _settle_position(contents: Contents, name: str) -> None:
         units = str(attrs.get("units", "")).lower()
         values = np.degrees(values) if units.startswith("rad") else values
         values = -values if re.search(r"w(est)?$", units) else values
-        if units in ("", "1") or units.startswith(("deg", "rad", "°")):
-            attrs = {**attrs, "units": DEGREES[role]}
-            if role == "longitude" and variable.ndim < 2 and not _is_grid_axis(contents, name):
-                values = wrap_longitudes(values)
+        beyond = np.abs(values) > (90.001 if role == "latitude" else 720)
+        if _is_grid_axis(contents, name):
+            in_degrees = units.startswith(("deg", "rad", "°")) or (
+                units in ("", "1") and not beyond.any()
+            )
+        elif in_degrees := units in ("", "1") or units.startswith(("deg", "rad", "°")):
+            if beyond.any():
+                report.note(f"{beyond.sum():,} impossible values of {name!r} are left out.")
+                values = np.where(beyond, np.nan, values)
+            values = (
+                wrap_longitudes(values) if role == "longitude" and variable.ndim < 2 else values
+            )
+        attrs = {**attrs, "units": DEGREES[role]} if in_degrees else attrs
     contents.variables[name] = new_variable(variable.dims, values, attrs)
 
 
@@ -147,101 +153,20 @@ def _sort_axis(contents: Contents, dim: str) -> None:
         return
     if np.isnan(values).any():
         raise DataError(f"The axis {dim!r} of {contents.path} has missing values.")
+    if len(np.unique(values)) < len(values):
+        return
     if axis.attrs.get("units") == DEGREES["longitude"]:
         order, labels = order_longitudes(values)
     else:
         order = np.argsort(values, kind="stable")
         labels = values[order]
     if len(order) < len(values) or (np.diff(order) != 1).any():
-        contents.take(
-            dim, slice(None, None, -1) if np.array_equal(order[::-1], range(len(values))) else order
-        )
+        contents.take(dim, order)
     if bounds := contents.bounds.get(dim):
         edges = contents.variables[bounds]
         moved = np.sort(as_written(edges.data), axis=-1) + (labels - values[order])[:, np.newaxis]
         contents.variables[bounds] = new_variable(edges.dims, moved, edges.attrs)
     contents.variables[dim] = new_variable((dim,), labels, axis.attrs)
-
-
-def _settle_time(contents: Contents, options: Options, report: Report) -> None:
-    """Make the time of the data an axis, called `time` if it holds dates."""
-    if options.time and not options.time_variable:
-        _time_from_file_name(contents, options.time)
-    if contents.time is None:
-        _promote_time(contents)
-    time = contents.time
-    if time is None:
-        return
-    axis = contents.variables[time]
-    if (blank := pd.isna(axis.data)).any():
-        report.dropped["with no time"] += int(blank.sum())
-        contents.take(time, ~blank)
-    if (
-        holds_dates(axis)
-        and time != "time"
-        and "time" not in {*contents.variables, *contents.sizes}
-    ):
-        contents.rename(time, "time")
-    # A station's file often repeats its position at every time.
-    for name in [
-        *contents.with_role("latitude"),
-        *contents.with_role("longitude"),
-        *contents.with_role("level"),
-    ]:
-        variable = contents.variables[name]
-        if (
-            variable.dims == (contents.time,)
-            and variable.size
-            and (variable.data == variable.data[0]).all()
-        ):
-            contents.variables[name] = new_variable((), variable.data[0], variable.attrs)
-
-
-def _promote_time(contents: Contents) -> None:
-    """Make an axis of a time that runs along another dimension, or of a file's one time."""
-    variables = contents.variables
-    if (dim := report_dimension(contents)) is not None:
-        name = contents.with_role("time")[0]
-        placed = [n for n in contents.coordinates if variables[n].dims == (dim,) and n != name]
-        if not any(contents.role(n) or n == station_label(contents, (dim,)) for n in placed):
-            if dim in variables:
-                variables[f"{dim}_index"] = variables.pop(dim)
-                contents.coordinates = contents.coordinates - {dim} | {f"{dim}_index"}
-            contents.rename(dim, name)
-        return
-    if "time" in contents.sizes:
-        return
-    scalars = {n: v for n, v in variables.items() if v.ndim == 0 and is_time(n, v)}
-    # Forecast files call their start "time", and mark the time of the data by its standard name.
-    for candidates in (
-        [name for name, v in scalars.items() if v.attrs.get("standard_name") == "time"],
-        [name for name, v in scalars.items() if claims_time(name, v) and name != "t"],
-        [name for name, v in scalars.items() if holds_dates(v) and not re.search("ref|base", name)],
-    ):
-        if len(candidates) == 1:
-            stamp = candidates[0]
-            bounds = [contents.bounds[stamp]] if stamp in contents.bounds else []
-            contents.coordinates.add(stamp)
-            contents.expand(stamp, [stamp, *bounds, *contents.data])
-            return
-
-
-def _time_from_file_name(contents: Contents, pattern: str) -> None:
-    digits = re.sub(r"%(.)", lambda m: _FIELD_WIDTHS.get(m[1], r"\d\d"), re.escape(pattern))
-    for found in re.findall(f"(?=({digits}))", contents.path.name):
-        try:
-            moment = np.datetime64(datetime.datetime.strptime(found, pattern), "us")
-        except ValueError:
-            continue
-        if (old := contents.time or ("time" if "time" in contents.sizes else None)) is not None:
-            if contents.sizes[old] != 1:
-                raise DataError(f"{contents.path} has several times, so its name cannot give them.")
-            contents.take(old, 0)
-            contents.drop(old)
-        contents.variables["time"] = new_variable((), moment, {"standard_name": "time"})
-        contents.coordinates.add("time")
-        return
-    raise DataError(f"The name of {contents.path} has no time written as {pattern!r}.")
 
 
 def _merge_versions(contents: Contents) -> None:

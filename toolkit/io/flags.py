@@ -89,7 +89,7 @@ def _bad_values(
         codes = flags.astype(str)
         known = np.asarray((codes != "") & (codes != "nan"))
     if good is not None:
-        return known & ~np.isin(codes.astype(str), [str(code) for code in good])
+        return np.asarray(known & ~np.isin(codes.astype(str), [str(code) for code in good]))
     bad, meanings = np.zeros(flags.shape, bool), _meanings(codes, attrs)
     for meaning, applies in meanings:
         words = re.sub(r"\W+", "_", meaning.lower())
@@ -105,7 +105,7 @@ def _bad_values(
             f"{name!r} does not say what its flags mean, so they are not applied. List the flags "
             f"to keep, as in good_flags = {{{name} = [0]}}."
         )
-    return bad & known
+    return np.asarray(bad & known)
 
 
 def _meanings(codes: NDArray[Any], attrs: Mapping[str, Any]) -> list[tuple[str, NDArray[np.bool_]]]:
@@ -121,7 +121,8 @@ def _meanings(codes: NDArray[Any], attrs: Mapping[str, Any]) -> list[tuple[str, 
             (word, bits == int(values[index]) if index < len(values) else bits != 0)
             for index, (word, bits) in enumerate(zip(words, selected, strict=False))
         ]
-    own, shared = [], []
+    own: list[tuple[str, NDArray[np.bool_]]] = []
+    shared = own.copy()
     for key in [key for key in attrs if key.endswith("_assessment")]:
         if match := re.fullmatch(r"(qc_)?(bit|flag)_(\d+)_assessment", key):
             number = int(match[3])

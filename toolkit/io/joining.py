@@ -10,13 +10,14 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from mizzle.errors import DataError
+from mizzle.io.arranging import blank
 from mizzle.io.calendars import STANDARD, as_cftime
 from mizzle.io.contents import Contents, new_variable
 from mizzle.io.formats import is_table
 from mizzle.io.lazy import deferred, is_lazy, laid_out, mapped, read_parts
 from mizzle.io.memory import require_room
 from mizzle.io.names import find_name
-from mizzle.io.points import ROW, blank, report_dimension
+from mizzle.io.points import ROW, report_dimension
 from mizzle.io.stacking import stack_scalars
 from mizzle.io.times import holds_dates
 from mizzle.io.units import convert, is_difference
@@ -45,7 +46,8 @@ def join(files: list[Contents], memory: int) -> Contents:
     require_room(needed, memory, "Joined, with gaps where a station has no report, the files")
     coordinates = set().union(*(contents.coordinates for contents in files))
     variables = {}
-    for name, found in holders.items():
+    # Coordinates go first, so that another grid is named as the cause before its effects.
+    for name, found in sorted(holders.items(), key=lambda item: item[0] not in coordinates):
         sources = [(index, files[index], files[index].variables[name]) for index in found]
         joined = _Joiner(name, sources, name in coordinates).join(places, sizes)
         if joined is not None:
@@ -239,8 +241,13 @@ def _in_units_of(
     ours, theirs = model.attrs.get("units"), variable.attrs.get("units")
     if ours == theirs or variable.dtype.kind not in "fiu":
         return variable
-    units = {"source": str(theirs or "?"), "target": str(ours or "?"), "what": name}
-    converted = partial(convert, **units, difference=is_difference(name, variable.attrs))
+    converted = partial(
+        convert,
+        source=str(theirs or "?"),
+        target=str(ours or "?"),
+        what=name,
+        difference=is_difference(name, variable.attrs),
+    )
     try:
         converted(np.zeros(1))
         return mapped(converted, np.float64, variable)
@@ -263,7 +270,8 @@ def _same(ours: NDArray[Any], theirs: NDArray[Any]) -> bool:
 
 def _common(attributes: list[dict[Any, Any]]) -> dict[Any, Any]:
     """The attributes on which all that have them agree."""
-    common, disputed = {}, set()
+    common: dict[Any, Any] = {}
+    disputed = set()
     for attrs in attributes:
         for key, value in attrs.items():
             known = common.setdefault(key, value)

@@ -60,14 +60,13 @@ def decode(
         stored = stored.view(signed.str.replace("i", "u"))
     values = stored
     if _is_packed(attrs):
-        values = stored.astype(dtype)
-        values *= _factor(attrs, "scale_factor", 1)
+        values = np.asarray(np.multiply(stored, _factor(attrs, "scale_factor", 1), dtype=dtype))
         values += _factor(attrs, "add_offset", 0)
     masked = np.isnan(stored) if stored.dtype.kind == "f" else np.zeros(stored.shape, bool)
     masked = np.asarray(masked)
     counts[DECLARED] += int(np.count_nonzero(masked))
     for reason, found in _faults(stored, signed, values, attrs, rules, verdict, masked):
-        if count := np.count_nonzero(found & ~masked):
+        if found.any() and (count := np.count_nonzero(found & ~masked)):
             counts[reason] += int(count)
             masked |= found
     if masked.any():
@@ -89,11 +88,13 @@ def _faults(
     from netCDF4 import default_fillvals
 
     packed = values is not stored
-    for code in {*_numbers(attrs.get("_FillValue")), *_numbers(attrs.get("missing_value"))}:
-        yield DECLARED, _equals(stored.view(signed), code) | _equals(stored, code)
+    fills = {*_numbers(attrs.get("_FillValue")), *_numbers(attrs.get("missing_value"))}
+    codes = dict.fromkeys(fills, DECLARED)
     # Bytes have no default fill: the netCDF guide counts all 256 values as data.
     if "_FillValue" not in attrs and signed.itemsize > 1:
-        yield "never written", _equals(stored.view(signed), default_fillvals[signed.str[1:]])
+        codes.setdefault(default_fillvals[signed.str[1:]], "never written")
+    for code, reason in codes.items():
+        yield reason, _equals(stored.view(signed) if code < 0 else stored, code)
     for code in rules.missing:
         yield f"equal to {code:g}", _equals(stored, code) | _equals(values, code)
     if rules.valid_range is not None:
@@ -191,4 +192,6 @@ def _equals(array: NDArray[Any], code: float) -> Mask:
     # One of the two has often been through float32.
     with np.errstate(over="ignore"):
         single = np.float32(code)
+        if array.dtype == np.float32:
+            return np.asarray(array == single)
         return np.asarray((array == code) | (array == single) | (array == float(str(single))))

@@ -162,10 +162,15 @@ def _match_times(ours: Times, theirs: Times, what: str, *, means: bool) -> Posit
     if period in ("year", "month"):
         return _nearest(ours.periods(period), theirs.periods(period))
     if period == "day" and (means or not one_calendar):
-        return _nearest(*(31 * times.months + times.within_month // DAY for times in both))
+        return _nearest(_by_name(ours) // DAY, _by_name(theirs) // DAY)
     if one_calendar:
         return _nearest(ours.seconds, theirs.seconds, 10 if ours.calendar == YEARS else 5e-7)
-    return _nearest(*(31 * DAY * times.months + times.within_month for times in both), 5e-4)
+    return _nearest(_by_name(ours), _by_name(theirs), 5e-4)
+
+
+def _by_name(times: Times) -> NDArray[np.float64]:
+    """Seconds that are equal for dates which are written alike, whatever their calendars."""
+    return 31 * DAY * times.months + times.within_month
 
 
 def _frequency(times: Times) -> str:

@@ -4,8 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import xarray as xr
 
 from mizzle.errors import DataError, listing
@@ -22,6 +20,7 @@ from mizzle.io.points import tidy_points
 from mizzle.io.report import Report
 from mizzle.io.selection import select
 from mizzle.io.table_contents import read_table_contents
+from mizzle.io.time_axes import sort_by_time
 
 __all__ = ["find_files", "open_observations", "read_observations"]
 
@@ -90,7 +89,7 @@ def read_observations(
         raise DataError(f"{source} has no data {what}.")
     del read
     contents = useful[0] if len(useful) == 1 else join(useful, options.memory)
-    _sort_by_time(contents, report)
+    sort_by_time(contents, report)
     select(contents, options.select)
     finish(contents)
     for name in options.variables or ():
@@ -104,7 +103,8 @@ def read_observations(
 
 def _read_all(files: list[Path], options: Options, report: Report) -> list[Contents]:
     """Each file's contents. Sizes are totalled first if the files so far suggest too much."""
-    read, used, measured = [], 0, False
+    read: list[Contents] = []
+    used, measured = 0, False
     for file in files:
         if is_table(file):
             contents = read_table_contents(file, options, report)
@@ -138,18 +138,3 @@ def _holds_wanted(contents: Contents, options: Options) -> bool:
     return any(
         find_name(name, contents.variables) for name in options.variables or contents.variables
     )
-
-
-def _sort_by_time(contents: Contents, report: Report) -> None:
-    if (time := contents.time) is None:
-        return
-    labels = contents.variables[time].data
-    index = pd.Index(labels)
-    if not index.is_monotonic_increasing:
-        contents.take(time, np.argsort(labels, kind="stable"))
-    if not index.is_unique:
-        advice = f" State its start and step, as in units = {{{time} = 'months since 1989-01'}}."
-        report.note(
-            f"{time!r} repeats the value {index[index.duplicated()][0]}, so it cannot be matched "
-            "with a model's times." + advice * (index.nunique() == 1)
-        )

@@ -60,6 +60,8 @@ class Options:
         for name, limits in self.valid_range.items():
             if len(limits) != 2 or any(isinstance(x, str) for x in limits) or limits[0] > limits[1]:
                 raise SettingsError(f"The valid_range of {name!r} is [low, high], not {limits}.")
+        if not isinstance(self.memory, int | float) or not self.memory > 0:
+            raise SettingsError(f"memory is a number of bytes, not {self.memory!r}.")
         if self.decimal not in (None, ".", ","):
             raise SettingsError(f"decimal must be '.' or ',', not {self.decimal!r}.")
         if self.variables is not None and not self.variables:
@@ -82,7 +84,7 @@ class Options:
         """The names that must be in one of the files."""
         named = [*(self.variables or ()), *self.units, *self.coordinates, *self.missing]
         named += [*self.valid_range, *self.good_flags]
-        return [name for name in named if name] + ([self.time] if self.time_variable else [])
+        return [name for name in (*named, self.time_variable) if name]
 
     @property
     def time_variable(self) -> str | None:

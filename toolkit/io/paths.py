@@ -23,7 +23,9 @@ def require_file(path: PathLike) -> Path:
 def find_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     """The files that names and glob patterns stand for, each once."""
     files: list[Path] = []
-    for entry in [paths] if isinstance(paths, str | os.PathLike) else paths:
+    for entry in paths if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]:
+        if not isinstance(entry, str | os.PathLike):
+            raise DataError(f"Expected the name of a file, not a {type(entry).__name__}.")
         path = Path(entry).expanduser()
         if path.exists() or glob.escape(str(path)) == str(path):
             files.append(path)

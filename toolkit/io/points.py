@@ -1,28 +1,19 @@
-"""Reports at points: dropping the impossible ones, and arranging the rest by their labels."""
+"""Reports at points: their layouts in CF, and dropping those that are impossible."""
 
 import math
-import re
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from mizzle.errors import DataError
+from mizzle.io.arranging import STATION, arrange, columns_of, drop_rows
 from mizzle.io.contents import Contents, new_variable
 from mizzle.io.report import Report
-from mizzle.io.roles import STATION_NAME
-from mizzle.io.times import holds_dates
+from mizzle.io.roles import STATION_NAME, Role
 from mizzle.io.units import convert, parse_units
 
 ROW = "obs"
-STATION = "station"
-# Rows become an array only if it is small, or at least this part of it is filled.
-LEAST_FILLED = 0.05
-SMALL_ARRAY = 10_000
-
-_REMARK = re.compile(r"remark|comment|note|flag|source|status", re.IGNORECASE)
+LIMITS: dict[Role, float | None] = {"time": None, "latitude": 90, "longitude": 360}
 
 
 def station_label(contents: Contents, dims: tuple[str, ...]) -> str | None:
@@ -38,8 +29,12 @@ def report_dimension(contents: Contents) -> str | None:
     """The dimension of a list of reports, each with its own time."""
     if contents.time is not None:
         return None
-    times = [contents.variables[name] for name in contents.with_role("time")]
-    return next((str(time.dims[0]) for time in times if time.ndim == 1), None)
+    time = report_time(contents)
+    return None if time is None else str(contents.variables[time].dims[0])
+
+
+def report_time(contents: Contents) -> str | None:
+    return next((n for n in contents.with_role("time") if contents.variables[n].ndim == 1), None)
 
 
 def tidy_points(contents: Contents, report: Report) -> None:
@@ -56,13 +51,13 @@ def tidy_points(contents: Contents, report: Report) -> None:
     if not located and label is None:
         return
     drop_impossible(contents, dim, report)
-    time = contents.with_role("time")[0]
+    time = str(report_time(contents))
     levelled = any(contents.role(n) == "level" and not n.startswith("elev") for n in along)
     series = str(contents.attrs.get("featureType", "")).lower() == "timeseries"
     if label is not None and (series or not levelled):
-        repeated = _frame(contents, [label, time]).duplicated(keep="last").to_numpy()
+        repeated = columns_of(contents, [label, time]).duplicated(keep="last").to_numpy()
         repeated = repeated & (contents.variables[label].data != "")
-        _drop(
+        drop_rows(
             contents, dim, repeated, "that a later one from that station and time replaces", report
         )
     if label is not None and series:
@@ -73,16 +68,16 @@ def tidy_points(contents: Contents, report: Report) -> None:
 
 def drop_impossible(contents: Contents, dim: str, report: Report) -> None:
     """Drop the reports along `dim` that cannot be placed, and mask impossible pressures."""
-    for role, limit in (("time", None), ("latitude", 90), ("longitude", 360)):
-        for name in contents.with_role(role)[:1]:  # type: ignore[arg-type]
+    for role, limit in LIMITS.items():
+        for name in contents.with_role(role)[:1]:
             variable = contents.variables[name]
             if variable.dims != (dim,):
                 continue
             kind = "position" if limit else "time"
-            _drop(contents, dim, pd.isna(variable.data), f"with no {kind}", report)
+            drop_rows(contents, dim, pd.isna(variable.data), f"with no {kind}", report)
             if limit and variable.dtype.kind in "fiu":
                 beyond = np.abs(contents.variables[name].data) > limit
-                _drop(contents, dim, beyond, "with an impossible position", report)
+                drop_rows(contents, dim, beyond, "with an impossible position", report)
     for name, variable in contents.data.items():
         units = str(variable.attrs.get("units"))
         unit = parse_units(units) if variable.dtype.kind == "f" else None
@@ -92,125 +87,6 @@ def drop_impossible(contents: Contents, dim: str, report: Report) -> None:
             wrong = ((pressure < 300) | (pressure > 1200)) & (low > 850) & (high < 1100)
             report.masked[name]["impossible as a surface pressure"] += int(wrong.sum())
             variable.data[wrong] = np.nan
-
-
-def arrange(
-    contents: Contents,
-    dim: str,
-    keys: Sequence[str],
-    spare: Sequence[str],
-    report: Report,
-    ignored: Sequence[str] = (),
-) -> None:
-    """Replace `dim` with a dimension for each of `keys`, or for the labels that tell rows apart.
-
-    `spare` are data that may turn out to be labels. Rows that fill no array keep `dim`.
-    """
-    labels = [
-        n for n, v in contents.variables.items() if v.dims == (dim,) and n in contents.coordinates
-    ]
-    keys = list(keys) or _find_keys(contents, [n for n in labels if n not in ignored], spare)
-    if not keys:
-        return
-    contents.coordinates |= set(keys)
-    frame = _frame(contents, keys)
-    if (repeated := frame.duplicated()).any() or frame.isna().any(axis=None):
-        example = ", ".join(f"{k} = {v}" for k, v in frame.iloc[repeated.argmax()].items())
-        cause = (
-            f"more than one row for {example}"
-            if repeated.any()
-            else f"rows with no {' or '.join(keys)}"
-        )
-        if not contents.with_role("latitude"):
-            report.note(
-                f"{contents.path} has {cause}, so its rows stay a list along {dim!r}. State the "
-                "columns that tell them apart in `coordinates`."
-            )
-        return
-    axes = {key: pd.factorize(frame[key], sort=True) for key in keys}
-    spatial = [key for key in keys if contents.role(key) in ("latitude", "longitude", "x", "y")]
-    if len(spatial) == 2:
-        places = pd.factorize(axes[spatial[0]][0] * len(frame) + axes[spatial[1]][0], sort=True)
-        if len(places[1]) <= 0.5 * math.prod(len(axes[key][1]) for key in spatial):
-            axes = {key: axis for key, axis in axes.items() if key not in spatial}
-            axes[STATION] = places
-    size = math.prod(len(values) for _, values in axes.values())
-    sparse = len(frame) < LEAST_FILLED * size and size > SMALL_ARRAY
-    # Reports that share no time and no place come from a moving platform.
-    moving = (
-        len(axes) > 1 and len(frame) > 2 and sum(len(v) == len(frame) for _, v in axes.values()) > 1
-    )
-    if not sparse and not moving:
-        _scatter(
-            contents, dim, {key: (codes, len(values)) for key, (codes, values) in axes.items()}
-        )
-
-
-def _find_keys(contents: Contents, labels: list[str], spare: Sequence[str]) -> list[str]:
-    times = [
-        n for n in labels if contents.role(n) == "time" or re.fullmatch("year|yr|yyyy", n, re.I)
-    ]
-    times.sort(key=lambda name: not holds_dates(contents.variables[name]))
-    places = [name for name in labels if contents.role(name) in ("latitude", "longitude")]
-    others = [name for name in labels if name not in (*times, *places) and not _REMARK.search(name)]
-    others.sort(key=lambda name: not STATION_NAME.fullmatch(name))
-    # Columns x, y and z are a state, unless they are needed to tell the rows of one time apart.
-    spare = spare if len(spare) < len(contents.data) and (times or places or others) else ()
-    groups = [[name] for name in (*times[:1], *others)] + [places]
-    groups += [[name] for name in spare if contents.role(name) not in ("x", "y")]
-    groups += [[name for name in spare if contents.role(name) in ("x", "y")]]
-    frame = _frame(contents, [name for group in groups for name in group])
-
-    def distinct(names: list[str]) -> int:
-        return len(frame[names].drop_duplicates()) if names else 0
-
-    keys: list[list[str]] = []
-    for group in groups:
-        flat = [name for key in keys for name in key]
-        if distinct(flat) < len(frame) and distinct(flat + group) > distinct(flat):
-            keys.append(group)
-    for group in keys[len(times[:1]) :]:
-        rest = [name for key in keys if key is not group for name in key]
-        if distinct(rest) == len(frame):
-            keys.remove(group)
-    return [name for key in keys for name in key]
-
-
-def _scatter(contents: Contents, dim: str, axes: dict[str, tuple[NDArray[np.intp], int]]) -> None:
-    for name, variable in contents.variables.items():
-        if dim not in variable.dims:
-            continue
-        values = np.moveaxis(variable.data, variable.dims.index(dim), 0)
-        rest = [other for other in variable.dims if other != dim]
-        # A label that follows one key, as a station's height does, lies along that key alone.
-        options = (
-            [[name]]
-            if name in axes
-            else [[], *([key] for key in axes)] * (name in contents.coordinates)
-        )
-        for keys in (*options, list(axes)):
-            where = tuple(axes[key][0] for key in keys)
-            shape = [axes[key][1] for key in keys]
-            result = blank((*shape, *values.shape[1:]), values, gaps=math.prod(shape) > len(values))
-            result[where or ...] = values if keys else values[0]
-            back = result[where] if keys else result
-            if (
-                len(keys) == len(axes)
-                or ((back == values) | (pd.isna(back) & pd.isna(values))).all()
-            ):
-                break
-        contents.variables[name] = new_variable([*keys, *rest], result, variable.attrs)
-
-
-def blank(shape: Sequence[int], like: NDArray[Any], *, gaps: bool) -> NDArray[Any]:
-    """An array for values `like` these. With `gaps` it starts as missing."""
-    if not gaps:
-        return np.empty(shape, like.dtype)
-    if like.dtype.kind in "iub":
-        return np.full(shape, np.nan)
-    return np.full(
-        shape, {"U": "", "M": "NaT", "m": "NaT"}.get(like.dtype.kind, np.nan), like.dtype
-    )
 
 
 def _flatten_ragged(contents: Contents) -> None:
@@ -249,15 +125,3 @@ def _flatten_padded(contents: Contents) -> None:
             values = variable.set_dims(sizes | rest).data[used]
             contents.variables[name] = new_variable([ROW, *rest], values, variable.attrs)
     contents.drop(ROW)
-
-
-def _frame(contents: Contents, names: Sequence[str]) -> pd.DataFrame:
-    return pd.DataFrame({name: contents.variables[name].data for name in names})
-
-
-def _drop(contents: Contents, dim: str, unwanted: Any, reason: str, report: Report) -> None:
-    if unwanted.all():
-        raise DataError(f"{contents.path} has only reports {reason}. Check its coordinates' units.")
-    if unwanted.any():
-        report.dropped[reason] += int(unwanted.sum())
-        contents.take(dim, ~unwanted)

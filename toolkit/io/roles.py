@@ -21,7 +21,7 @@ _UNITS: dict[str, Role] = {
     "deg(ree)?s?[_ ]?e(ast)?|°e|deg(ree)?s?[_ ]?w(est)?|°w": "longitude",
 }
 _NAMES: dict[str, Role] = {
-    "(valid_?|date_?)?times?|date|time_?(stamp|step|counter)": "time",
+    "(valid_?|date_?)?times?|date|time_?(stamp(_start)?|step|counter)": "time",
     r"(nav_|x)?lat(itude)?s?(_?\d)?": "latitude",
     r"(nav_|x)?lon(g|gitude)?s?(_?\d)?": "longitude",
     "yc?|y_?coord|rlat|northing|south_north": "y",

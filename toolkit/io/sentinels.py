@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 _NINES = (99, 99.9, 99.99, 999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999)
 _HUGE = (1e20, 1e30, 1e32, 1e33, 1e34, 1e35, 1e36, 1e37, 1e38, 9.96921e36, 9.999e20, 3.4028235e38)
 _CODES = np.array(
-    [-code for code in (*_NINES, *_HUGE, 32767, 32768, 9.99e8, 9.99e33)]
-    + [code for code in (*_NINES, *_HUGE) if code >= 999]
+    [-code for code in (*_NINES, *_HUGE, 9.99, 32767, 32768, 9.99e8, 9.99e33)]
+    + [code for code in (*_NINES, *_HUGE) if code >= 99.99]
 )
 
 
@@ -27,8 +27,9 @@ def find_sentinels(values: NDArray[Any], least: float = 0) -> list[float]:
         return [code for code in found if code <= -999 or abs(code) >= 1e20]
     # Depths that run to -9999 m pass through it. A code stands apart.
     gaps = {code: max(low - code, code - high) for code in found}
-    return [code for code in found if gaps[code] > max(high - low, abs(code) / 2)]
+    shares = {code: 0.5 if abs(code) < 1e19 else 1 - 1e-6 for code in found}
+    return [code for code in found if gaps[code] > max(high - low, shares[code] * abs(code))]
 
 
 def _is_code(value: float) -> bool:
-    return abs(value) >= 99 and bool((np.abs(_CODES - value) <= 2e-7 * abs(value)).any())
+    return abs(value) > 9.9 and bool((np.abs(_CODES - value) <= 2e-7 * abs(value)).any())

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from mizzle.io.arranging import STATION
 from mizzle.io.contents import Contents, new_variable
-from mizzle.io.points import STATION, station_label
+from mizzle.io.points import station_label
 from mizzle.io.times import is_time
 
 _NAMING_ATTRIBUTES = ("station_id", "station_name", "station", "facility_id", "site_id", "id")
@@ -54,7 +55,7 @@ def _differs(files: list[Contents], labels: list[Any]) -> bool:
 
 def _overlap(files: list[Contents]) -> bool:
     """Whether two files hold one variable at one time, and so need another dimension."""
-    seen = set()
+    seen: set[Any] = set()
     for contents in files:
         times = contents.variables[contents.time].data if contents.time else np.array([0])
         own = {(name, moment) for name in contents.data for moment in times[[0, -1]].tolist()}
@@ -71,6 +72,9 @@ def _stack_stations(files: list[Contents]) -> bool:
     names = [_own_name(contents) for contents in files]
     if None in names:
         if None in places or not _differs(files, places):
+            return False
+        # A station that is surveyed again moves a little.
+        if np.ptp(np.array(places), axis=0).max() < 0.01 and not _overlap(files):
             return False
         names = _invent_names(files, places)
     elif not _differs(files, names):

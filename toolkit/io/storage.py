@@ -52,7 +52,7 @@ def save(result: xr.DataTree | xr.Dataset, path: PathLike) -> None:
     if not isinstance(result, xr.DataTree | xr.Dataset):
         raise DataError(f"save takes a DataTree or a Dataset, not a {type(result).__name__}.")
     tree = result if isinstance(result, xr.DataTree) else xr.DataTree(result)
-    made = {**provenance(), **tree.attrs}
+    made: dict[Any, Any] = {**provenance(), **tree.attrs}
     described = {
         "title": Path(path).stem,
         "history": f"{made['created_at']}: made by mizzle {made['mizzle_version']}",

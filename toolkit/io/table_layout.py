@@ -13,6 +13,7 @@ from mizzle.io.cells import MISSING, is_date, is_number, tidy
 from mizzle.io.units import parse_units
 
 SAMPLE_LINES = 200
+SKIPPED = "#"
 # In order of preference: decimal commas beside semicolons also split every line evenly.
 SEPARATORS = ("\t", ";", "|", ",", " ")
 _COMMENT = re.compile(r"\s*(#(?!N/A|NV|[A-Z/0]+[!?])|```)")
@@ -24,13 +25,14 @@ Row: TypeAlias = list[str]
 
 @dataclass(frozen=True)
 class Layout:
-    """`body` has the data's lines by their number in the file, rows of bare separators included."""
+    """`body` has the lines below the header, from line `first`. SKIPPED stands for any but data."""
 
     separator: str
     headings: Row
     units: Row
     kinds: list[Kind | None]
-    body: dict[int, str]
+    body: list[str]
+    first: int
     summary_lines: list[int]
 
 
@@ -42,12 +44,12 @@ def split(line: str, separator: str) -> Row:
 
 def find_layout(text: str, path: Path, missing: frozenset[str]) -> Layout:
     lines = _useful_lines(text)
-    if not lines:
+    filled = ((n, line) for n, line in enumerate(lines) if line.strip() not in ("", SKIPPED))
+    sample = dict(itertools.islice(filled, SAMPLE_LINES))
+    if not sample:
         raise DataError(f"{path} is empty.")
-    first = next(iter(lines))
-    if stated := re.fullmatch(r'"?sep=(.)"?\W*', lines[first], re.IGNORECASE):
-        del lines[first]
-    sample = dict(itertools.islice(((n, s) for n, s in lines.items() if s.strip()), SAMPLE_LINES))
+    if stated := re.fullmatch(r'"?sep=(.)"?\W*', sample[min(sample)], re.IGNORECASE):
+        del sample[min(sample)]
     # A lone column has no separator, though its decimal commas may look like one.
     for separator in (stated[1],) if stated else (*_likely_separator(list(sample.values())), ";"):
         rows = {n: row for n, line in sample.items() if any(row := split(line, separator))}
@@ -63,35 +65,42 @@ def find_layout(text: str, path: Path, missing: frozenset[str]) -> Layout:
     if len(labels) > 1 and _are_units(rows[labels[-1]], rows[labels[-2]], kinds):
         units = [cell.strip("()[] ") for cell in rows[labels[-1]]]
     header = labels[-2 if units else -1]
-    repeats = {lines[header], lines[labels[-1]]}
-    body = {n: line for n, line in lines.items() if n > labels[-1] and line not in repeats}
-    summary_lines = _drop_footer(body, separator, kinds)
-    data = [row for n, row in rows.items() if n in body]
-    return Layout(separator, rows[header], units, _column_kinds(data, missing), body, summary_lines)
+    first, repeats = labels[-1] + 1, {lines[header], lines[labels[-1]]}
+    body = [SKIPPED if line in repeats else line for line in lines[first:]]
+    footer = [first + 1 + index for index in _drop_footer(body, separator, kinds)]
+    if (
+        body
+        and body[-1].strip() not in ("", SKIPPED)
+        and 0 < len(split(body[-1], separator)) < len(kinds)
+    ):
+        raise DataError(f"{path} stops in the middle of its last row. It may be truncated.")
+    data = [row for n, row in rows.items() if n >= first and body[n - first] != SKIPPED]
+    kinds = _column_kinds(data, missing)
+    return Layout(separator, rows[header], units, kinds, body, first + 1, footer)
 
 
-def _useful_lines(text: str) -> dict[int, str]:
-    """Lines by number, without comments but the last above the table, which may be its header."""
-    lines, start = {}, 0
-    for number, line in enumerate(text.split("\n"), 1):
-        if start:  # Inside a quoted cell that has several lines.
-            lines[start] += " " + line
-        elif "#" in line[:8] or line[:1] == "`":
-            lines[number] = line if not _COMMENT.match(line) else None
-        else:
-            lines[number] = line
-        if '"' in line and line.count('"') % 2:
-            opens = lines.get(number) and re.search(r'(^|[,;\t])"[^"]*$', line)
-            start = number if opens and not start else 0
-    top = next((n for n, line in lines.items() if line and line.strip()), 0)
-    if top > 1 and lines[top - 1] is None:
-        lines[top - 1] = text.split("\n", top)[top - 2].strip().lstrip("#` ")
-    return {n: line for n, line in lines.items() if line is not None} if top else {}
+def _useful_lines(text: str) -> list[str]:
+    """The lines, without comments but the two above the table, which may be its header."""
+    lines = text.split("\n")
+    if "#" in text or "`" in text:
+        comments = [n for n, line in enumerate(lines) if _COMMENT.match(line)]
+        known = set(comments)
+        top = next((n for n, line in enumerate(lines) if line.strip() and n not in known), 0)
+        for n in comments:
+            lines[n] = lines[n].strip().lstrip("#` ") if n >= top - 2 and n < top else SKIPPED
+    # A quoted cell may run over several lines.
+    unpaired = iter(
+        [n for n, line in enumerate(lines) if line.count('"') % 2] if '"' in text else ()
+    )
+    for start in unpaired:
+        if re.search(r'(^|[,;\t])"[^"]*$', lines[start]) and (end := next(unpaired, 0)):
+            lines[start : end + 1] = [" ".join(lines[start : end + 1]), *[SKIPPED] * (end - start)]
+    return lines
 
 
 def _likely_separator(lines: list[str]) -> list[str]:
     """The one that splits the most lines into the same number of cells, if any does."""
-    counts = {}
+    counts: dict[str, int] = {}
     for separator in SEPARATORS:
         if separator == " " and counts:
             break
@@ -106,7 +115,7 @@ def _likely_separator(lines: list[str]) -> list[str]:
 def _kind(cell: str, missing: frozenset[str] = MISSING) -> Kind | None:
     if cell in missing:
         return None
-    return "date" if is_date(cell) else "number" if is_number(cell) else "text"
+    return "date" if is_date(cell) else "number" if is_number(cell.rstrip("% ")) else "text"
 
 
 def _column_kinds(rows: list[Row], missing: frozenset[str]) -> list[Kind | None]:
@@ -117,7 +126,7 @@ def _column_kinds(rows: list[Row], missing: frozenset[str]) -> list[Kind | None]
     kinds: list[Kind | None] = []
     for column in zip(*full[-20:], strict=True):
         found = Counter(_kind(cell, missing) for cell in column)
-        typed = max(("number", "date"), key=lambda kind: found[kind])
+        typed: Kind = "number" if found["number"] >= found["date"] else "date"
         mostly = found[typed] and found[typed] * 3 >= found["text"]
         kinds.append(typed if mostly else "text" if found["text"] else None)
     return kinds
@@ -168,21 +177,22 @@ def _are_units(row: Row, above: Row, kinds: list[Kind | None]) -> bool:
     cells = [cell for cell, kind in zip(row, kinds, strict=False) if kind == "number"]
     known = [not cell or cell[0] in "([" or parse_units(cell) is not None for cell in cells]
     names = [cell for cell in above if cell]
-    return len(set(names)) == len(names) and 2 * sum(known) > len(known)
+    telling = any(re.search("/|%|°|^deg", cell) and parse_units(cell) is not None for cell in cells)
+    return len(set(names)) == len(names) and (telling or 2 * sum(known) > len(known))
 
 
-def _drop_footer(body: dict[int, str], separator: str, kinds: list[Kind | None]) -> list[int]:
-    """Remove totals and notes from the end of `body`, and give their lines."""
+def _drop_footer(body: list[str], separator: str, kinds: list[Kind | None]) -> list[int]:
+    """Remove totals and notes from the end of `body`, and give their positions."""
     dropped = []
-    for number in reversed(body):
-        row = split(body[number], separator)
+    for index in reversed(range(len(body))):
+        row = split(body[index], separator)
         cells = [cell for cell in row if cell]
-        if not cells:
+        if cells in ([], [SKIPPED]):
             continue
-        wordy = _kind(cells[0]) == "text" and (len(row) < len(kinds) or kinds[0] != "text")
+        wordy = _kind(cells[0]) == "text" and bool(row[0]) and kinds[0] != "text"
+        wordy = wordy or (len(row) == 1 and " " in cells[0])
         if not (_SUMMARY.fullmatch(cells[0]) or (wordy and len(cells) == 1 and len(kinds) > 1)):
             break
-        dropped.append(number)
-    for number in dropped:
-        del body[number]
+        dropped.append(index)
+        body[index] = SKIPPED
     return dropped[::-1]

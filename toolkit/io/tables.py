@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import logging
 import re
 from collections import Counter
@@ -14,13 +15,15 @@ import pandas as pd
 
 from mizzle.errors import DataError, listing
 from mizzle.io import cells
+from mizzle.io.memory import in_bytes
 from mizzle.io.names import require_name, split_units
 from mizzle.io.options import Options, as_list
 from mizzle.io.paths import PathLike, require_file
+from mizzle.io.roles import role_of
 from mizzle.io.sentinels import find_sentinels
-from mizzle.io.table_layout import Layout, find_layout
+from mizzle.io.table_layout import SKIPPED, Layout, find_layout
 
-MAX_TABLE_BYTES = 2**30
+MAX_TABLE_BYTES = 2**29
 IDENTIFIER = re.compile(
     r"((station|site|wmo|buoy|stn)[ _]?)?(id|code|name)|station|site|stn|wmo", re.I
 )
@@ -69,7 +72,8 @@ def parse_table(
     try:
         layout = find_layout(_read_text(file, options.encoding), file, words)
         names, units = _column_names(layout, file)
-        table = _Body(layout, names, words, file).parse(columns, options.decimal, options)
+        body = _Body(layout, names, words, file)
+        table, units = body.parse(columns, options.decimal, options), units | body.units
     except (csv.Error, pd.errors.ParserError) as error:
         raise DataError(f"Cannot read {file} as a table: {error}") from None
     if layout.summary_lines:
@@ -78,7 +82,7 @@ def parse_table(
             file,
             listing(layout.summary_lines, 5),
         )
-    spelling = {name: require_name(name, names, "column", file) for name in table}
+    spelling = {name: require_name(name, names, "column", file) for name in map(str, table)}
     stated = {name: units[own] for name, own in spelling.items() if own in units}
     return _fit_rows(table, layout, rows, file), stated
 
@@ -86,8 +90,8 @@ def parse_table(
 def _read_text(file: Path, encoding: str) -> str:
     if (size := file.stat().st_size) > MAX_TABLE_BYTES:
         raise DataError(
-            f"{file} has {size / 2**30:.1f} GiB of text, and the limit for a table is "
-            f"{MAX_TABLE_BYTES // 2**30} GiB. Split it, or save it as netCDF."
+            f"{file} has {in_bytes(size)} of text, and the limit for a table is "
+            f"{in_bytes(MAX_TABLE_BYTES)}. Split it, or save it as netCDF."
         )
     try:
         return file.read_text(encoding=encoding)
@@ -105,7 +109,7 @@ def _column_names(layout: Layout, file: Path) -> tuple[list[str], dict[str, str]
     headings = layout.headings
     if len(headings) == len(layout.kinds) - 1 and layout.kinds[-1] is not None:
         # R leaves out the name above its row names, which it quotes.
-        first = next(line for line in layout.body.values() if line.strip())
+        first = next(line for line in layout.body if line.strip(f" {SKIPPED}"))
         if not first.startswith('"'):
             raise DataError(f"{file} has {len(headings)} names above {len(layout.kinds)} columns.")
         headings = ["", *headings]
@@ -127,8 +131,11 @@ class _Body:
 
     def __init__(self, layout: Layout, names: list[str], words: frozenset[str], file: Path) -> None:
         self.layout, self.names, self.words, self.file = layout, names, words, file
-        filler = f'{layout.separator} \t"'
-        self.lines = {n: line for n, line in layout.body.items() if line.strip(filler)}
+        self.units: dict[str, str] = {}
+        filler = f'{layout.separator} \t"{SKIPPED}'
+        filled = list(map(bool, map(str.strip, layout.body, itertools.repeat(filler))))
+        self.lines = list(itertools.compress(layout.body, filled))
+        self.numbers = layout.first + np.flatnonzero(filled)
         if not self.lines:
             raise DataError(f"{file} has column names, but no rows below them.")
 
@@ -137,30 +144,34 @@ class _Body:
     ) -> pd.DataFrame:
         raw = self._read(decimal or ".")
         wanted = self._wanted(raw, columns)
-        texts = {i: self._texts(raw[i]) for i in wanted.values() if raw[i].dtype.kind not in "fiub"}
-        kinds = {i: self._kind(i, column, options.date_format) for i, column in texts.items()}
-        numeric = [i for i, kind in kinds.items() if kind == "number"]
+        # Each distinct text is parsed once, under the line where it first appears.
+        words = [index for index in wanted.values() if raw[index].dtype.kind not in "fiub"]
+        distinct = {index: raw[index].dropna().drop_duplicates() for index in words}
+        texts = {index: self._texts(column, index) for index, column in distinct.items()}
+        kinds = {i: self._kind(i, raw[i].dropna(), options.date_format) for i in words}
+        numeric = [index for index, kind in kinds.items() if kind == "number"]
         if decimal is None and any(texts[i].str.contains(",", regex=False).any() for i in numeric):
             return self.parse(columns, self._decimal(raw, numeric), options)
-        table = {}
-        for name, index in wanted.items():
-            column, kind, where = texts.get(index, raw[index]), kinds.get(index), self._where(index)
-            if kind == "number":
-                column = cells.parse_numbers(column, decimal or ".", where)
-            elif kind == "date":
-                column = cells.parse_dates(column, where, options.date_format, options.calendar)
-            table[name] = column
-        return pd.DataFrame(table, raw.index)
+        for index, column in texts.items():
+            if kinds[index] == "number":
+                column = cells.parse_numbers(column, decimal or ".", self._where(index))
+            elif kinds[index] == "date":
+                column = cells.parse_dates(
+                    column, self._where(index), options.date_format, options.calendar
+                )
+            values = column.reindex(distinct[index].index).set_axis(distinct[index])
+            raw[index] = values.reindex(raw[index]).set_axis(raw.index)
+        return pd.DataFrame({name: raw[index] for name, index in wanted.items()})
 
     def _read(self, decimal: str, *, as_text: bool = False) -> pd.DataFrame:
         separator = self.layout.separator
         # A cell beyond the header must be seen, not dropped or taken for an index.
-        widest = max(line.count(separator) for line in self.lines.values()) + 1
+        widest = max(map(str.count, self.lines, itertools.repeat(separator))) + 1
         if separator == " ":
-            widest = max(len(line.split()) for line in self.lines.values())
+            widest = max(map(len, map(str.split, self.lines)))
         labels = {i: str for i, name in enumerate(self.names) if IDENTIFIER.fullmatch(name)}
         raw = pd.read_csv(
-            io.StringIO("\n".join(self.lines.values())),
+            io.StringIO("\n".join(self.lines)),
             sep=r"\s+" if separator == " " else separator,
             names=range(max(widest, len(self.names))),
             dtype=str if as_text else labels,
@@ -172,13 +183,13 @@ class _Body:
         )
         if len(raw) != len(self.lines):
             raise DataError(f"{self.file} has a quotation mark that is never closed.")
-        return raw.set_axis(list(self.lines))
+        return raw.set_axis(self.numbers)
 
     def _wanted(self, raw: pd.DataFrame, columns: Sequence[str] | None) -> dict[str, int]:
         """The position of each column to read, under the name that it is to have."""
         for index in range(1, raw.shape[1]):
             if not "".join(self.names[index : index + 1]) and raw[index].notna().any():
-                stray = self._texts(raw[index])
+                stray = self._texts(raw[index], index)
                 if len(stray) and (index >= len(self.names) or cells.is_number(stray.iloc[0])):
                     raise DataError(
                         f"Line {stray.index[0]} of {self.file} has {stray.iloc[0]!r} in column "
@@ -196,15 +207,18 @@ class _Body:
             return positions
         return {n: positions[require_name(n, positions, "column", self.file)] for n in columns}
 
-    def _texts(self, column: "pd.Series[Any]") -> cells.Texts:
-        """The cells that are not missing."""
+    def _texts(self, column: "pd.Series[Any]", index: int) -> cells.Texts:
+        """The cells that are not missing, from the column at `index`."""
         tidy = column.dropna().astype(str).map(cells.tidy).astype(str)
-        return tidy[~tidy.isin(self.words)]
+        name = "".join(self.names[index : index + 1])
+        texts, units = cells.without_suffix(tidy[~tidy.isin(self.words)], role_of(name, {}))
+        self.units |= {name: units} if units else {}
+        return texts
 
-    def _kind(self, index: int, texts: cells.Texts, date_format: str | None) -> str:
+    def _kind(self, index: int, column: cells.Texts, date_format: str | None) -> str:
         if IDENTIFIER.fullmatch(self.names[index]):
             return "text"
-        sample = texts.iloc[:: max(len(texts) // 50, 1)]
+        sample = self._texts(column.iloc[:: max(len(column) // 100, 1)], index)
         stated = date_format and re.search("date|time", self.names[index], re.IGNORECASE)
         if len(sample) and (stated or 2 * sum(map(cells.is_date, sample)) > len(sample)):
             return "date"
@@ -213,7 +227,9 @@ class _Body:
     def _decimal(self, raw: pd.DataFrame, unparsed: list[int]) -> str:
         text = self._read(".", as_text=True)
         numeric = {*unparsed, *(index for index in raw if raw[index].dtype.kind == "f")}
-        numbers = pd.concat({index: self._texts(text[index].head(5000)) for index in numeric})
+        numbers = pd.concat(
+            {index: self._texts(text[index].head(5000), index) for index in numeric}
+        )
         return cells.decimal_mark(
             numbers, self.layout.separator, lambda label: self._where(label[0])(label[1])
         )
@@ -223,7 +239,7 @@ class _Body:
 
 
 def _mask_codes(table: pd.DataFrame, codes: list[float], path: PathLike) -> None:
-    for name in table.select_dtypes("number"):
+    for name in map(str, table.select_dtypes("number")):
         values = table[name].to_numpy()
         undeclared = find_sentinels(values, 360 if _POSITION.fullmatch(name) else 0)
         if (masked := np.isin(values, [*codes, *undeclared])).any():
@@ -237,11 +253,15 @@ def _mask_codes(table: pd.DataFrame, codes: list[float], path: PathLike) -> None
 
 def _fit_rows(table: pd.DataFrame, layout: Layout, rows: int | None, file: Path) -> pd.DataFrame:
     """`table` counted from 0, with its empty rows if that gives it `rows` of them."""
-    lone = len(layout.headings) == 1
-    lines = [n for n, line in layout.body.items() if lone or line.strip(" ")]
-    if rows is not None and len(table) < rows <= len(lines) and lines[rows - 1] >= table.index[-1]:
+    last = table.index[-1]
+    if len(table) == last + 1 - layout.first and rows in (None, len(table)):
+        return table.reset_index(drop=True)
+    nothing = (SKIPPED,) if len(layout.headings) == 1 else (SKIPPED, "")
+    body = enumerate(layout.body, layout.first)
+    lines = [number for number, line in body if line.strip(" ") not in nothing]
+    if rows is not None and len(table) < rows <= len(lines) and lines[rows - 1] >= last:
         table = table.reindex(lines[:rows])
-    elif empty := sorted({n for n in lines if n < table.index[-1]} - set(table.index)):
+    elif empty := [number for number in np.setdiff1d(lines, table.index) if number < last]:
         logger.warning(
             "%s has %d rows with no values (line %s), which are left out.",
             *(file, len(empty), listing(empty, 5)),

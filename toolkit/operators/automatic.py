@@ -50,7 +50,7 @@ def to_observations(
     # Dimensions of length one come and go freely.
     extra = {dim: 1 for dim in made.dims if dim not in target.dims}
     lacking = {dim: 1 for dim in target.dims if dim not in made.dims}
-    steps = [Average(Matrix(sparse.csr_array([[1.0]]), extra, lacking), 0.0)] * bool(
+    steps = [Average(Matrix(sparse.csr_array(np.ones((1, 1))), extra, lacking), 0.0)] * bool(
         extra or lacking
     )
     return Operator(frame, target, [*operator.steps, *steps], operator.notes)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from mizzle.errors import DataError, ModelError
 from mizzle.execution.tensors import as_tensor
 from mizzle.operators.frames import Frame, simplest
-from mizzle.operators.steps import Field, Masking, Step, keep, under
+from mizzle.operators.steps import Field, Masking, Step, keep, under, valid_of
 from mizzle.program.run import CURRENT_RUN
 
 BATCH = "/batch"
@@ -36,7 +36,7 @@ class Operator:
         self.source, self.notes = source, tuple(notes)
         self.steps = under(steps, source.mask)
         self._valid = self.steps[-1].valid if steps else None
-        mask = (self._valid and self._valid.variable) if steps else source.mask
+        mask = valid_of(self.steps[-1]) if steps else source.mask
         self.target = replace(target, mask=mask)
 
     def __repr__(self) -> str:
@@ -95,7 +95,7 @@ class Operator:
             # As for `mz.data`: a gap where nothing is observed must not spoil the gradient.
             run.context.gaps_in_data = True
             gap = 1.0 if run.fill_gaps else gap
-        return _Linear.apply(values, self, False, gap)
+        return _linear(values, self, False, gap)
 
     def _run(self, values: Tensor, adjoint: bool, gap: float) -> Tensor:
         start, end = (self.target, self.source) if adjoint else (self.source, self.target)
@@ -152,16 +152,19 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Linear.apply(gradient, ctx.operator, not ctx.adjoint, 0.0), None, None, None
+        return _linear(gradient, ctx.operator, not ctx.adjoint, 0.0), None, None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
-        result: Tensor = _Linear.apply(tangent, ctx.operator, ctx.adjoint, 0.0)
-        return result
+        return _linear(tangent, ctx.operator, ctx.adjoint, 0.0)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int, ...], values: Tensor, *rest: Any) -> tuple[Tensor, int]:
-        return _Linear.apply(values.movedim(in_dims[0], 0), *rest), 0
+        return _linear(values.movedim(in_dims[0], 0), *rest), 0
+
+
+def _linear(values: Tensor, *rest: Any) -> Tensor:
+    return cast(Tensor, cast(Any, _Linear).apply(values, *rest))
 
 
 def _same_labels(ours: Frame, theirs: Frame) -> bool:

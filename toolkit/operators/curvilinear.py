@@ -50,7 +50,7 @@ def cell_corners(points: Floats) -> Floats:
 def cell_areas(corners: Floats) -> Floats:
     """Areas on the unit sphere: half the cross product of the diagonals."""
     diagonals = corners[1:, 1:] - corners[:-1, :-1], corners[1:, :-1] - corners[:-1, 1:]
-    return np.nan_to_num(np.linalg.norm(np.cross(*diagonals), axis=-1) / 2)
+    return np.asarray(np.nan_to_num(np.linalg.norm(np.cross(*diagonals), axis=-1) / 2))
 
 
 def curvilinear_stencil(grid: Floats, points: Floats) -> Stencil:
@@ -64,7 +64,7 @@ def curvilinear_stencil(grid: Floats, points: Floats) -> Stencil:
             index = np.concatenate([index, np.take(index, [0], axis)], axis)
     cells = np.stack([index[:-1, :-1], index[:-1, 1:], index[1:, :-1], index[1:, 1:]], -1)
     cells = cells.reshape(-1, 4)
-    centres = sum(flat[corner] for corner in cells.T) / 4
+    centres = np.asarray(sum(flat[corner] for corner in cells.T)) / 4
     known = np.isfinite(centres).all(axis=-1)
     cells, centres = cells[known], centres[known]
     reach = np.max([np.linalg.norm(flat[corner] - centres, axis=-1) for corner in cells.T], axis=0)
@@ -78,9 +78,8 @@ def curvilinear_stencil(grid: Floats, points: Floats) -> Stencil:
         left = start + np.flatnonzero(np.isfinite(points[start : start + POINTS_AT_ONCE]).all(-1))
         for count in SEARCHES:
             ranks = range(1, min(count, len(cells)) + 1)
-            distances, nearest = tree.query(
-                points[left], ranks, distance_upper_bound=1.5 * reach.max()
-            )
+            found = tree.query(points[left], ranks, distance_upper_bound=1.5 * reach.max())
+            distances, nearest = map(np.asarray, found)
             for distance, cell in zip(distances.T, nearest.T, strict=True):
                 near = distance <= 1.5 * reach[cell.clip(max=len(cells) - 1)]
                 near &= ~result.inside[left]

@@ -173,7 +173,11 @@ def simplest(mask: xr.Variable) -> xr.Variable | None:
 def source_frame(source: Labelled, mask: xr.DataArray | None) -> Frame:
     """The frame of an operator's input. A DataArray's gaps are part of its mask."""
     frame = _frame_of(source)
-    if isinstance(source, xr.DataArray) and source.dtype.kind == "f":
+    if (
+        isinstance(source, xr.DataArray)
+        and source.dtype.kind == "f"
+        and np.isnan(source.values.sum())
+    ):
         present = source.variable.notnull()
         # An array with nothing in it is only a template.
         frame = frame.masked(present) if present.to_numpy().any() else frame

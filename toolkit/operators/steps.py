@@ -10,8 +10,11 @@ import torch
 import xarray as xr
 from scipy import sparse
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from mizzle.operators.frames import simplest
+
+_IN_CACHE = 2**17
 
 
 class Field(NamedTuple):
@@ -52,28 +55,37 @@ class Matrix:
         used, indices, offsets, weights = self._tensors(columns)
         if used is not None:
             columns = columns[used] if columns.is_contiguous() else columns.T[:, used].T
-        if len(offsets) == 1 or not columns.numel():
-            rows = (
-                weights[None] @ columns
-                if columns.numel()
-                else columns.new_zeros(len(offsets), math.prod(others))
-            )
+        if not columns.numel():
+            rows = columns.new_zeros(len(offsets), columns.shape[1])
+        elif len(offsets) == 1:
+            rows = weights[None] @ columns
         else:
-            rows = torch.nn.functional.embedding_bag(
-                indices, columns.contiguous(), offsets, mode="sum", per_sample_weights=weights
-            )
+            # On a CPU, a transposed copy is several times faster in parts that fit the cache.
+            whole = columns.is_contiguous() or columns.device.type != "cpu"
+            width = columns.shape[1] if whole else max(_IN_CACHE // len(columns), 16)
+            parts = [
+                embedding_bag(
+                    indices, part.contiguous(), offsets, mode="sum", per_sample_weights=weights
+                )
+                for part in columns.split(width, 1)
+            ]
+            rows = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return Field(rows.reshape([*self.outputs.values(), *others]), (*self.outputs, *rest))
 
     def _tensors(self, like: Tensor) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
         """The columns in use if they are few, and the compressed rows over those columns."""
         key = (like.dtype, like.device)
         if key not in self._kept:
-            matrix = self.weights.sorted_indices()
+            matrix = self.weights
+            if matrix.shape[0] == 1:
+                matrix.sum_duplicates()  # One row is applied as a dense vector.
             present = np.bincount(matrix.indices, minlength=matrix.shape[1]) > 0
             few = present.mean() < (0.5 if matrix.shape[0] > 1 else 1)
             indices = (present.cumsum() - 1)[matrix.indices] if few else matrix.indices
             parts = (np.flatnonzero(present), indices, matrix.indptr[:-1])
-            used, *rows = (torch.from_numpy(x.astype(np.int64)).to(like.device) for x in parts)
+            used, *rows = (
+                torch.from_numpy(x.astype(np.int64, copy=False)).to(like.device) for x in parts
+            )
             self._kept[key] = (used if few else None, *rows, torch.from_numpy(matrix.data).to(like))
         tensors: tuple[Tensor | None, Tensor, Tensor, Tensor] = self._kept[key]
         return tensors
@@ -169,14 +181,14 @@ class Departure:
 
     def under(self, mask: xr.Variable | None) -> "Departure":
         mean = self.mean.under(mask)
-        spread = self.spread.under(mean.valid and mean.valid.variable)
-        valid = spread.valid and spread.valid.variable
+        spread = self.spread.under(valid_of(mean))
+        valid = valid_of(spread)
         valid = mask if valid is None else valid if mask is None else valid & mask
         return Departure(mean, spread, None if valid is None else Constant(valid))
 
     def apply(self, x: Field) -> Field:
-        baseline = self.spread.apply(self.mean.apply(x))
-        return Field(x.values - baseline.ordered(x.dims), x.dims)
+        baseline = self.spread.apply(self.mean.apply(x)).ordered(x.dims)
+        return Field(torch.sub(x.values, baseline, out=baseline), x.dims)
 
     def adjoint(self, y: Field) -> Field:
         y = keep(y, self.valid)
@@ -207,12 +219,16 @@ class Masking:
 Step: TypeAlias = Average | Departure | Masking
 
 
+def valid_of(step: Step) -> xr.Variable | None:
+    return None if step.valid is None else step.valid.variable
+
+
 def under(steps: Sequence[Step], mask: xr.Variable | None) -> tuple[Step, ...]:
     """`steps`, each for the cells that the one before leaves with data."""
     bound = []
     for step in steps:
         bound.append(step.under(mask))
-        mask = (valid := bound[-1].valid) and valid.variable
+        mask = valid_of(bound[-1])
     return tuple(bound)
 
 

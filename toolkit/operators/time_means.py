@@ -209,12 +209,9 @@ def _observed(source: Frame, target: Frame) -> tuple[Record, str, Floats]:
 
 def _window(record: Record, baseline: slice | Sequence[Any] | None) -> Floats:
     """The baseline as one cell. An end such as 1990 or "1990-06" includes that year or month."""
-    ends = (baseline.start, baseline.stop) if isinstance(baseline, slice) else baseline
-    if (
-        isinstance(ends, str)
-        or np.ndim(ends := (None, None) if ends is None else ends) != 1
-        or len(ends) != 2
-    ):
+    ends: Any = (baseline.start, baseline.stop) if isinstance(baseline, slice) else baseline
+    ends = (None, None) if ends is None else ends
+    if np.shape(ends) != (2,):
         raise SettingsError(f"A baseline has two ends, as in (1961, 1990), not {baseline!r}.")
     window = [record.cells.min(), record.cells.max()]
     for side, end in enumerate(ends):

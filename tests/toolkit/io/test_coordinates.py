@@ -203,3 +203,23 @@ def test_a_selection_is_all_that_is_read(tmp_path):
         mz.open_observations(path, select={"lev": 700})
     with pytest.raises(mz.DataError, match=r"no data within .*1990"):
         mz.open_observations(path, select={"time": 1990})
+
+
+def test_missing_and_repeated_times_are_dropped(tmp_path):
+    times = pd.to_datetime(["2000-01-02", None, "2000-01-01", "2000-01-02"])
+    xr.DataArray([2.0, 9, 1, 2], {"time": times}, name="v").to_netcdf(tmp_path / "file.nc")
+    assert mz.open_observations(tmp_path / "file.nc")["v"].values.tolist() == [1, 2]
+
+
+def test_a_forecast_runs_along_the_time_for_which_it_is_valid(raw_file):
+    hours = {"units": "hours since 2000-01-01"}
+    path = raw_file(
+        v=("step x", [[1.0], [2]]),
+        time=("", 0, hours),
+        valid_time=("step", [6, 12], hours),
+        XLAT=("step x", [[5.0], [5]]),
+        XLONG=("step x", [[7.0], [7]]),
+    )
+    dataset = mz.open_observations(path)
+    assert stamps(dataset) == ["2000-01-01 06:00", "2000-01-01 12:00"]
+    assert dataset["v"].dims == ("time", "x") and "time" not in dataset["XLAT"].dims

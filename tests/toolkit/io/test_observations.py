@@ -122,7 +122,7 @@ def test_one_file_for_each_forecast_step(tmp_path):
         .assign_coords(time=np.datetime64("2020-01-01"), step=((), minute, {"units": "minutes"}))
         for minute in (0, 5)
     }
-    assert mz.open_observations(write(tmp_path, **steps))["rain"].dims == ("valid_time", "x")
+    assert mz.open_observations(write(tmp_path, **steps))["rain"].dims == ("time", "x")
 
 
 def test_files_in_other_units_and_axis_directions_join(tmp_path):

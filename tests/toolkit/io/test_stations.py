@@ -105,3 +105,9 @@ def test_a_file_for_each_level_or_member(raw_file, tmp_path, where):
     t = mz.open_observations(tmp_path / "*.nc")["t"]
     assert t.dims == ("time", "level" if where == "scalar" else "member", "x")
     assert t.values.ravel().tolist() == [500.5, 850.5]
+
+
+def test_an_impossible_position_is_not_wrapped_round(raw_file):
+    stations = STATIONS | {"lon": ("station", [-790.0, 5])}
+    path = raw_file(**stations, time=("time", [0], HOURS), t=("time station", [[2.0, 1]]))
+    np.testing.assert_array_equal(mz.open_observations(path).lon, [nan, 5])

@@ -103,6 +103,7 @@ def test_what_is_ambiguous_is_named_with_its_remedy(text_file, text, message, op
     ("text", "message"),
     [
         ("", "is empty"),
+        ("a,b,c\n1,2.5,3\n4,5.5,6\n7,8.", "middle of its last row"),
         ("a,b\n", "Cannot find a table"),
         ("1.5,2.5\n3.5,4.5\n", "needs a line of column names"),
         ("a,b,a\n1,2,3\n", "2 columns called 'a'"),
@@ -147,7 +148,9 @@ def test_failed_runs_keep_their_rows_when_the_length_is_known(text_file):
         ("run,model,year,v\n1,a,1,1\n1,a,2,1\n2,b,1,1", {"year": 2, "model": 2}),
         ("Year,Month,v\n2000,12,1\n2001,1,2", {"time": 2}),
         ("year,doy,hour,v\n2000,60,1,1\n2000,60,2,2", {"time": 2}),
-        ("date,time,v\n2000-01-01,01:00,1\n2000-01-01,02:00,2", {"time": 2}),
+        ("year,mm,v\n2000,812,1\n2001,640,2", {"year": 2}),
+        ("t,v\n0,5\n0.1,4", {"t": 2}),
+        ("date,time,v\n2000-01-01,11:00 PM,1\n2000-01-01,24:00,2", {"time": 2}),
         ("time,Site,lat,lon,v\n0,a,1,2,1\n0,b,3,4,1\n1,a,1,2,1", {"time": 2, "site": 2}),
         ("time,lat,lon,v\n0,1,2,1\n0,3,4,1\n1,1,2,1", {"time": 2, "station": 2}),
         ("lon,lat,v\n1,1,1\n1,2,1\n2,1,1\n2,2,1", {"lat": 2, "lon": 2}),
@@ -184,3 +187,29 @@ def test_dates_of_a_spreadsheet_and_of_another_calendar(text_file):
     assert dataset["time"] == np.datetime64("1990-01-15")
     dataset = mz.open_observations(text_file("date,v\n2001-02-30,1\n"), calendar="360_day")
     assert (dataset["time"].dt.calendar, dataset["time"].dt.day) == ("360_day", 30)
+
+
+def test_a_buoy_with_two_lines_of_header(text_file):
+    text = "#YY MM DD hh mm WDIR WSPD\n#yr mo dy hr mn degT m/s\n"
+    text += "2020 1 2 3 50 999 5\n2020 1 2 4 50 20 6"
+    dataset = mz.open_observations(text_file(text, "buoy.txt"))
+    assert (
+        dataset["time"][0] == np.datetime64("2020-01-02T03:50") and dataset["WSPD"].units == "m/s"
+    )
+    np.testing.assert_array_equal(dataset["WDIR"], [nan, 20])
+
+
+def test_hemispheres_and_percentages(text_file):
+    cover = mz.open_observations(text_file("lat,lon,cover\n33.9S,18.4°E,45%\n51.5N,0.1W,50 %"))[
+        "cover"
+    ]
+    assert (cover.lat.values.tolist(), cover.lon.values.tolist()) == ([-33.9, 51.5], [18.4, -0.1])
+    assert cover.values.tolist() == [45, 50] and cover.units == "%"
+
+
+def test_only_exact_repeats_are_dropped(text_file, caplog):
+    assert mz.open_observations(text_file("year,v\n1,5\n1,5\n2,6")).sizes == {"year": 2}
+    assert mz.open_observations(text_file("year,v\n1,5\n1,7\n2,6")).sizes == {"obs": 3}
+    assert (
+        "repeat another exactly" in caplog.text and "more than one row for year = 1" in caplog.text
+    )

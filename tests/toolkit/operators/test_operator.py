@@ -106,3 +106,13 @@ def test_a_fit_through_an_operator_with_a_station_outside(field, chain, method):
     precision = float((pattern**2).sum()) / 0.01 + 0.01
     assert float(gain.mean()) == pytest.approx(3, abs=0.3 * precision**-0.5)
     assert float(gain.std()) == pytest.approx(precision**-0.5, rel=0.15)
+
+
+def test_no_tensor_is_made_on_the_default_device(field):
+    values = torch.tensor(field.values, requires_grad=True)
+    with torch.device("meta"):
+        operator = interpolate(field, STATIONS).then(anomalies).then(time_mean, "year")
+        result, labelled = operator(values), operator(field)
+        result.nansum().backward()
+    np.testing.assert_allclose(result.detach(), labelled)
+    assert values.grad.isfinite().all()
