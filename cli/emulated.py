@@ -87,6 +87,8 @@ def _errors(kind: str, entries: dict[str, Any], data: xr.Dataset) -> Any:
 
     def one(title: str, entry: Any) -> Error:
         table = ErrorTable(**entry) if isinstance(entry, dict) else ErrorTable(scale=entry)
+        if table.scale is None and not table.relative and not table.factor:
+            raise SettingsError(f"[{title}] needs a `scale`, a `relative` or a `factor`.")
         scale = _variable(data, table.scale) if isinstance(table.scale, str) else table.scale
         factor = table.factor and read_distribution(f"{title}.factor", table.factor)
         return Error(scale, table.relative, table.length, factor=factor or None)

@@ -104,8 +104,8 @@ def run(run_file: RunFile, output: Path, **how: Any) -> None:
     mz.save(tree, output)
     if emulator.regression is not None:
         validation = validate(emulator, folds=checks.folds)
-        how = f"in {checks.folds} folds" if checks.folds else "one at a time"
-        print(f"Runs left out {how}; coverage is of 95% intervals.\n{validation}")
+        way = f"in {checks.folds} folds" if checks.folds else "one at a time"
+        print(f"Runs left out {way}; coverage is of 95% intervals.\n{validation}")
         if checks.plot:
             Path(checks.plot).parent.mkdir(parents=True, exist_ok=True)
             mz.plots.validation(validation).savefig(checks.plot, dpi=150)

@@ -41,7 +41,7 @@ class EnsembleTable(ObservationsTable):
             raise SettingsError("[ensemble] needs `files`: the outputs of the runs.")
         if self.sites or self.values:
             raise SettingsError("`sites` and `values` belong under [observations], not [ensemble].")
-        own = {"parameters": self.parameters, "label": self.label}
+        own: dict[str, Any] = {"parameters": self.parameters, "label": self.label}
         return open_ensemble(self.files, self.design, **own, **self.arguments)
 
 

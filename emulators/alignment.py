@@ -52,12 +52,13 @@ def on_another_grid(given: xr.DataArray, frame: xr.DataArray) -> bool:
         ours, theirs = frame.indexes[dim], given.indexes[dim]
         if ours.dtype.kind in "fiu" and theirs.dtype.kind in "fiu":
             ours, theirs = (pd.Index(np.asarray(x, np.float32)) for x in (ours, theirs))
-        shared = np.sort(np.flatnonzero(theirs.sort_values().isin(ours)))
-        # Every second cell of a map is a coarser grid, whose values are means over more.
-        is_map = is_latitude(frame[dim]) or is_longitude(frame[dim])
-        steps = np.diff(np.flatnonzero(ours.sort_values().isin(theirs)))
-        inside = len(shared) and len(shared) == shared[-1] - shared[0] + 1
-        if not inside or len(shared) < min(len(theirs), 2) or (is_map and (steps > 1).sum() > 1):
+        # Every second cell or every twelfth month is a coarser grid, of means over more.
+        places = (
+            np.flatnonzero(ours.sort_values().isin(theirs)),
+            np.flatnonzero(theirs.sort_values().isin(ours)),
+        )
+        gaps = max(int((np.diff(shared) > 1).sum()) for shared in places)
+        if len(places[1]) < min(len(theirs), 2) or gaps > is_longitude(frame[dim]):
             return True
     return False
 

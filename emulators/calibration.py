@@ -130,7 +130,7 @@ class Calibration:
                 "Add runs there, or narrow the priors."
             )
         middle = unit.median(0).values
-        pressed = ((middle < 0.03) | (middle > 0.97)) & (unit.std(0).nan_to_num(0.0) < 0.05)
+        pressed = ((middle < 0.03) | (middle > 0.97)) & (unit.std(0, correction=0) < 0.05)
         even = evening_bends(inputs.unit(inputs.design)).abs() < 2
         if (pressed & even).any() and not doubts:
             logger.warning(

@@ -1,6 +1,7 @@
 """A kernel with its hyperparameters, for a batch of outputs."""
 
 import functools
+import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ class Covariance:
         return len(self.rates)
 
     def scaled(self, points: Tensor, leaf: int) -> Tensor:
-        return points * (self.rates[:, leaf, None] * self.kernel.leaves[leaf].stretch ** 0.5)
+        return points * (self.rates[:, leaf, None] * math.sqrt(self.kernel.leaves[leaf].stretch))
 
     def squares(self, left: Tensor, right: Tensor, leaf: int) -> Tensor:
         a, b = self.scaled(left, leaf), self.scaled(right, leaf)

@@ -117,7 +117,7 @@ class Emulated(Distribution):
         return constraints.independent(constraints.real, self.event_dim)
 
     @property
-    def batch_shape(self) -> Shape:  # type: ignore[override]
+    def batch_shape(self) -> Shape:
         return tuple(self.unit.shape[:-1])
 
     @property

@@ -87,6 +87,12 @@ class Emulator:
             lost = int(output.offset.isnan().sum())
             if output.separate and 0 < lost < len(output.offset):
                 notes.append(f"{lost} entries of {output.name} are in too few runs, and are NaN.")
+        for output in (output for output in self.outputs if len(output.columns)):
+            if (row := self._stray_run(output)) is not None:
+                notes.append(
+                    f"Run {self.labels[row]} is far from all the others in {output.name}, which "
+                    "spoils the fit. If it blew up or holds a fill value, set it to NaN."
+                )
         if len(failed):
             advice = "The parameters do not predict which, so calibration avoids only those."
             if self.failures and self.failures.predictable:
@@ -106,6 +112,19 @@ class Emulator:
                 "error bars."
             )
         return notes
+
+    def _stray_run(self, output: Output) -> int | None:
+        """A run that lies a hundred times as far from the median as nearly all others do."""
+        values = self.values[:, output.columns if output.separate else output.columns[:1]]
+        distance = (values - values.nanmedian(0).values).abs()
+        usual = distance.nanquantile(0.9, dim=0, interpolation="lower")
+        ratio = (distance / usual).nan_to_num(0.0, 0.0)
+        if self.regression is not None:
+            # An output that spans decades has such runs, and is predicted well all the same.
+            own = output.columns[: values.shape[1]]
+            error = (values[self.regression.checked] - self.regression.left_out_mean[:, own]).abs()
+            ratio = ratio * (error.nan_to_num(0.0).amax(0) > 0.5 * distance.nan_to_num(0.0).amax(0))
+        return int(torch.nonzero(self.used)[ratio.amax(1).argmax()]) if ratio.amax() > 100 else None
 
     def output(self, name: str) -> Output:
         known = {output.name: output for output in self.outputs}

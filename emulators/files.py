@@ -14,8 +14,9 @@ from mizzle.emulators.alignment import in_units_of, spread_over
 from mizzle.emulators.tables import read_parameters
 from mizzle.errors import DataError, SettingsError, listing
 from mizzle.execution.simulators import FAILURE, RUN
+from mizzle.io.formats import is_table
 from mizzle.io.names import require_name
-from mizzle.io.observations import is_table, open_observations
+from mizzle.io.observations import open_observations
 from mizzle.io.paths import PathLike, find_files
 from mizzle.io.tables import read_table
 
@@ -54,6 +55,11 @@ def open_ensemble(
     if design is not None:
         table = _by_run(read_table(design, **of_tables), label, design)
         table = table[_names(parameters, table, design)] if parameters else table
+        for name in (name for name, column in table.items() if column.dtype.kind not in "fiub"):
+            raise DataError(
+                f"Column {name!r} of {design} is not numbers. Code it as numbers, or leave it out "
+                "by listing the `parameters`."
+            )
     if len(paths) > 1:
         if table is None:
             raise SettingsError("With a file for each run, give the parameters' table as `design`.")
@@ -76,10 +82,16 @@ def _names(wanted: Sequence[str], data: Any, source: PathLike) -> list[str]:
     return [require_name(name, known, "column or variable", source) for name in wanted]
 
 
+def _are_labels(column: "pd.Series[Any]") -> bool:
+    return column.dtype.kind != "f" or bool((column.dropna() % 1 == 0).all())
+
+
 def _by_run(table: pd.DataFrame, label: str | None, source: PathLike) -> pd.DataFrame:
     """`table` with the column that names the runs, if there is one, as its index."""
     named = _names([label], table, source) if label else []
-    named = named or [name for name in table if _LABEL.fullmatch(name)]
+    named = named or [
+        str(n) for n, c in table.items() if _LABEL.fullmatch(str(n)) and _are_labels(c)
+    ]
     if not named and len(table.columns) and table.iloc[:, 0].dtype.kind == "O":
         first = table.iloc[:, 0]
         named = [table.columns[0]] * bool(pd.to_numeric(first, errors="coerce").isna().all())
@@ -129,7 +141,7 @@ def _evident(outputs: Any, file: Path) -> list[str]:
 
 def _parameters_in(outputs: Any, names: list[str]) -> pd.DataFrame:
     if isinstance(outputs, pd.DataFrame):
-        return outputs[names]  # type: ignore[return-value]
+        return outputs[names]
     table = read_parameters({n: outputs[n] for n in names} if names[1:] else outputs[names[0]])
     if table.frame.ndim != 1:
         raise DataError(f"The parameters must lie along the runs alone, not {table.frame.dims}.")

@@ -84,9 +84,10 @@ class GaussianProcess(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
     def _adopt(self, emulator: Emulator) -> Self:
         self.emulator_, inputs = emulator, emulator.inputs
         self.n_features_in_ = len(inputs.names)
-        vars(self).pop("feature_names_in_", None)
         if inputs.labelled:
             self.feature_names_in_ = np.array(inputs.names, dtype=object)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
         return self
 
     @classmethod
@@ -168,7 +169,7 @@ class GaussianProcess(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
     @property
     def failed_(self) -> NDArray[Any]:
         """The labels of the runs that gave no output."""
-        return self._fitted.labels[self._fitted.failed.cpu().numpy()]
+        return np.compress(self._fitted.failed.cpu().numpy(), self._fitted.labels)
 
     @property
     def skipped_(self) -> dict[str, str]:

@@ -165,16 +165,17 @@ class HistoryMatch:
     def _search(self, priors: Priors, wanted: int, key: Key) -> tuple[Tensor, float]:
         """Quantiles of the priors that are not ruled out, and their share of those tried."""
         device = self.waves[0].emulator.device if self.waves else torch.device("cpu")
-        generator, found, tried = key.generator(device), [], 0
+        generator, count, tried = key.generator(device), 0, 0
+        found: list[Tensor] = []
         options: dict[str, Any] = {"generator": generator, "dtype": torch.float64, "device": device}
-        while sum(map(len, found)) < wanted and tried < max(_MOST_TRIES, 4 * wanted):
+        while count < wanted and tried < max(_MOST_TRIES, 4 * wanted):
             quantiles = torch.rand(_BATCH, len(priors), **options)
             found.append(quantiles[self._plausible(priors.values(quantiles))])
-            tried += _BATCH
+            count, tried = count + len(found[-1]), tried + _BATCH
             # A few dozen are enough to spread from, if they are that rare.
-            if tried >= 8 * _BATCH and 64 <= sum(map(len, found)) < tried / 100:
+            if tried >= 8 * _BATCH and 64 <= count < tried / 100:
                 break
-        return torch.cat(found), sum(map(len, found)) / tried
+        return torch.cat(found), count / tried
 
     def fraction(self, *, seed: int | None = None) -> float:
         """The share of the prior that is left, to about 5% of itself, or 12% if it is tiny."""
@@ -268,4 +269,5 @@ class _FieldTest:
             squares.append(standardise(self.reduced, *moments, self.likelihood.root)[0].square())
         # Wilson and Hilferty's map from chi-squared to a standard normal.
         spread = 2 / (9 * count)
-        return ((torch.cat(squares).mean(1) ** (1 / 3) - 1 + spread) / spread**0.5).clamp(min=0)
+        root = torch.cat(squares).mean(1).pow(1 / 3)
+        return root.sub(1 - spread).div(math.sqrt(spread)).clamp(min=0)

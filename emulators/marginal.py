@@ -129,7 +129,7 @@ def _mixtures(weights: Tensor, most: int = 3) -> Tensor:
     if columns <= most:
         return weights
     index = torch.arange(columns * most, dtype=weights.dtype, device=weights.device)
-    return weights @ (index.square() + 1).sin().sign().view(columns, most) / most**0.5
+    return weights @ (index.square() + 1).sin().sign().view(columns, most) / math.sqrt(most)
 
 
 def _change(steepness: Tensor, scaled: Tensor, tangent: Tensor, probes: Tensor) -> Tensor:
@@ -139,4 +139,4 @@ def _change(steepness: Tensor, scaled: Tensor, tangent: Tensor, probes: Tensor) 
     sums = steepness @ torch.cat([*(probes * part for part in parts), probes], -1)
     both, first, *rest, plain = sums.split([size] * len(parts) + [1], -1)
     second = rest[0] if rest else first
-    return 2 * (parts[0] * plain - scaled * second - tangent * first + both)
+    return torch.mul(parts[0] * plain - scaled * second - tangent * first + both, 2)

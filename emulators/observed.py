@@ -13,11 +13,11 @@ from torch import Tensor
 from mizzle.emulators.alignment import in_units_of, on_another_grid, spread_over
 from mizzle.emulators.comparison import Comparison
 from mizzle.emulators.emulator import Emulator
-from mizzle.emulators.ensemble import OUTPUT, UNNAMED
+from mizzle.emulators.ensemble import OUTPUT
 from mizzle.emulators.outputs import Output, stacked
 from mizzle.emulators.tables import frame_of
 from mizzle.emulators.uncertainty import Spread, as_error, resolve
-from mizzle.errors import DataError, SettingsError, listing
+from mizzle.errors import DataError, SettingsError, choices, listing
 from mizzle.io.units import is_difference
 
 logger = logging.getLogger(__name__)
@@ -40,8 +40,12 @@ def _by_name(emulator: Emulator, data: Any) -> Mapping[Any, Any] | None:
         return {str(name): array for name, array in data.items() if str(name) in names}
     if not isinstance(data, Mapping):
         return None
-    if names == [UNNAMED] and OUTPUT in emulator.outputs[0].frame.dims and UNNAMED not in data:
-        return {UNNAMED: pd.Series(data)}
+    frame = emulator.outputs[0].frame
+    labels = frame.indexes.get(frame.dims[0], ()) if len(names) == frame.ndim == 1 else ()
+    if names[0] not in data and any(key in labels for key in data):
+        for key in (key for key in data if key not in labels):
+            raise DataError(f"{names[0]} has no entry {key!r}. {choices(str(key), labels)}")
+        return {names[0]: pd.Series(data)}
     return {emulator.output(name).name: value for name, value in data.items()}
 
 

@@ -47,7 +47,7 @@ class Predictor:
         if torch._C._functorch.is_batchedtensor(unit):
             if guard := MEASURING.get():
                 guard.total_bytes += 8 * unit.itemsize * len(unit) * len(self) * anchors
-            return _Folded.apply(unit, self)  # type: ignore[no-any-return]
+            return _Folded.apply(unit, self)  # type: ignore[no-any-return, no-untyped-call]
         if not len(self):
             return unit[:, :0], unit[:, :0]
         moments = []
@@ -87,7 +87,7 @@ class _Folded(torch.autograd.Function):
         pass
 
     @staticmethod
-    def vmap(_: Any, in_dims: Any, unit: Tensor, predictor: Predictor) -> Any:  # type: ignore[override]
+    def vmap(_: Any, in_dims: Any, unit: Tensor, predictor: Predictor) -> Any:
         unit = unit.movedim(in_dims[0], 0)
         return tuple(x.unflatten(0, unit.shape[:2]) for x in predictor(unit.flatten(0, 1))), (0, 0)
 
@@ -178,7 +178,8 @@ def _correlation(errors: Tensor) -> Tensor:
     count, runs = errors.shape
     errors = errors.nan_to_num(0.0)
     errors = errors / errors.norm(dim=1, keepdim=True).clamp(min=1e-30)
-    return (errors @ errors.T * max(runs / (runs + count), 0.5) * 0.99).fill_diagonal_(1.0)
+    shrinkage = min(count / (runs + count) * min(4 * count / runs, 1.0), 0.5) + 0.003
+    return (errors @ errors.T * (1 - shrinkage)).fill_diagonal_(1.0)
 
 
 def moved(record: R, device: torch.device) -> R:

@@ -77,7 +77,7 @@ def main_effects(
         means = _means(inner, chosen, moved.flatten(0, 1))
         curves.append(means.unflatten(0, (points, draws)).mean(1))
     places = chosen.values(levels[:, None].expand(-1, len(chosen)))
-    labels = {"parameter": list(chosen.unknown), "quantile": levels.cpu().numpy()}
+    labels: dict[str, Any] = {"parameter": list(chosen.unknown), "quantile": levels.cpu().numpy()}
     values = torch.stack([places[name] for name in chosen.unknown]).cpu().numpy()
     frame = frame_of(
         {k: len(v) for k, v in labels.items()}, {**labels, "value": (tuple(labels), values)}

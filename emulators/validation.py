@@ -62,14 +62,15 @@ def validate(
         rows = rows[inner.regression.checked] if folds is None else rows
         labels = inner.labels[rows.cpu().numpy()]
         triples = _left_out(inner, rows) if folds is None else _in_folds(inner, rows, folds)
-    frame, scores = frame_of({RUN: len(labels)}, {RUN: labels}), {}
+    frame = frame_of({RUN: len(labels)}, {RUN: labels})
+    scores: dict[str, dict[str, float]] = {}
     for name, triple in triples.items():
         scores |= _score(inner.output(name), *triple)
     datasets = (
         xr.Dataset({name: inner.output(name).label(t[i], frame) for name, t in triples.items()})
         for i in range(3)
     )
-    return Validation(pd.DataFrame.from_dict(scores, "index").rename_axis(OUTPUT), *datasets)
+    return Validation(pd.DataFrame.from_dict(scores, orient="index").rename_axis(OUTPUT), *datasets)
 
 
 def _cells(emulator: Emulator, output: Output, mean: Tensor, deviation: Tensor) -> list[Tensor]:

@@ -178,6 +178,17 @@ def test_observations_on_any_grid_give_the_truth(of_field, observed, grid, devic
         assert float(fit["posterior"][name].mean()) == pytest.approx(value, rel=0.03)
 
 
+def test_yearly_observations_of_a_monthly_series_are_means():
+    design = pd.DataFrame({"trend": np.linspace(0, 2, 12)})
+    months = {
+        "time": xr.date_range("2000", periods=36, freq="MS", calendar="360_day", use_cftime=True)
+    }
+    runs = xr.DataArray(np.outer(design, np.arange(36)), months, ("run", "time"))
+    yearly = runs[6].resample(time="YS").mean()
+    fit = Calibration(GaussianProcess().fit(design, runs), yearly, error=0.1).infer("map", **QUIET)
+    assert fit["posterior"]["trend"].item() == pytest.approx(design["trend"][6], abs=0.01)
+
+
 def test_a_fit_that_cannot_match_or_leaves_the_design_is_flagged(of_line):
     with pytest.warns(mz.ConvergenceWarning, match="miss the observations"):
         fit = Calibration(of_line, {"x": 0, "y": 0, "z": 2}, error=0.05).infer("laplace", **QUIET)

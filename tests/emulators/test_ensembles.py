@@ -130,6 +130,14 @@ def test_unusable_ensembles_name_the_cause(toy, change, message):
         GaussianProcess().fit(*change(design, toy.numbers(design)))
 
 
+def test_a_fill_value_among_the_runs_is_pointed_out(toy):
+    design = toy.design(30)
+    outputs = toy.numbers(design).assign(wide=10 ** (25 * design["mixing"]))
+    outputs.loc[4, "albedo"] = -9999
+    (note,) = GaussianProcess().fit(design, outputs).notes_
+    assert note.startswith("Run 4 is far from all the others in albedo")
+
+
 def test_runs_are_matched_by_label(toy, of_numbers):
     design = toy.design(60)
     gp = GaussianProcess().fit(design, toy.numbers(design).sample(frac=1, random_state=0))
