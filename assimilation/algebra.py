@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -157,9 +158,8 @@ def _terms(bound: float, accuracy: float) -> int:
 
 @functools.lru_cache(maxsize=128)
 def _coefficients(bound: float, accuracy: float) -> "np.typing.NDArray[np.float64]":
-    def series(power: float) -> "np.typing.NDArray[np.float64]":
-        return np.polynomial.chebyshev.chebinterpolate(  # type: ignore[no-any-return]
-            lambda x: (1 + bound * (x + 1) / 2) ** power, _terms(bound, accuracy) - 1
-        )
+    def series(power: float) -> Any:
+        function: Any = lambda x: (1 + bound * (x + 1) / 2) ** power  # noqa: E731
+        return np.polynomial.chebyshev.chebinterpolate(function, _terms(bound, accuracy) - 1)
 
     return np.stack([series(-1.0), series(-0.5)])

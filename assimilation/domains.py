@@ -124,7 +124,7 @@ class Domains:
         regions, pairs, evidence = [], 0, 0.0
         for lattice in self.lattices:
             for near in self.space.neighbours(lattice.places, places, batch):
-                if (pairs := pairs + np.count_nonzero(near.tapers)) > MAX_PAIRS:
+                if (pairs := pairs + int(np.count_nonzero(near.tapers))) > MAX_PAIRS:
                     raise SettingsError(
                         f"The local analyses would use over {MAX_PAIRS:,} observations between "
                         "them. Thin the observations, shorten half_width or raise stride."

@@ -27,6 +27,7 @@ from mizzle.errors import DataError, ModelError, SettingsError, listing
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import as_tensor
 from mizzle.execution.workers import Workers
+from mizzle.program.tracing import MAX_RESULT_BYTES
 
 Estimated: TypeAlias = str | Sequence[str] | Mapping[str, Distribution | None]
 
@@ -60,15 +61,14 @@ class Experiment:
         """Also the clock, and the times of the analyses."""
         dynamics, given = self.dynamics, self.observations
         system = _system(dynamics, self.params or {}, self.estimate)
-        is_twin = isinstance(given, Twin)
         observed = (
-            given.observed(dynamics, self.error)
+            given.observed(dynamics, self.error, self._stated_start())
             if isinstance(given, Twin)
             else described(given, self.error, dynamics)
         )
         clock, start, times, labels = self._timing(observed)
-        if is_twin and start == times[0] and self.start is None and len(times) > 1:
-            start -= float(times[1] - times[0])
+        if isinstance(given, Twin) and given.cycles and self._stated_start() is None:
+            start = 0.0
         sources = sources_of(observed, system, clock, key.child("withhold"))
         remembered = self.method.lag + leads + 3
         schedule = Schedule(sources, start, times, dynamics.dt, remembered, fresh=self._is_fresh())
@@ -82,6 +82,11 @@ class Experiment:
         """The first members. In a twin experiment, also the truth, which is now observed."""
         system, twin, method = forecaster.system, self.observations, self.method
         beginning = Beginning(self.initial, self.spread, self.spin_up, forecaster)
+        if (size := method.members * system.size * 8) > MAX_RESULT_BYTES:
+            raise SettingsError(
+                f"{method.members:,} members would take {size / 2**30:,.1f} GiB, and a cycle needs "
+                f"several copies; the limit is {MAX_RESULT_BYTES // 2**30} GiB."
+            )
         exactly = "members" in method.model_fields_set
         members = beginning.members(system, method.members, key.child("members"), exactly=exactly)
         can_spread = self.dynamics.noisy or self.model_error is not None or method.makes_spread
@@ -103,23 +108,38 @@ class Experiment:
             members = system.with_state(members, {**own, **near})
         return members, run_truth(forecaster, nature, truth, key.child("truth"))
 
+    def _noted(self, name: str, default: float) -> float:
+        return float(getattr(self.initial, "attrs", {}).get(name, default))
+
     def _is_fresh(self) -> bool:
         """Whether the observations at the start are new to the initial ensemble."""
-        return not (isinstance(self.initial, xr.Dataset) and self.initial.attrs.get("analysed"))
+        return not self._noted("analysed", 0)
+
+    def _stated_start(self) -> xr.DataArray | None:
+        if self.start is not None:
+            start = as_times(self.start)
+        elif not isinstance(self.initial, xr.Dataset) or (own := time_of(self.initial)) is None:
+            return None
+        else:
+            return None if own.ndim else own
+        if start.ndim:
+            raise SettingsError(f"start is one time, not {self.start!r}.")
+        return start
 
     def _timing(self, observed: list[Observed]) -> tuple[Clock, float, Floats, xr.Variable]:
         stamps = [required_time(own.data, own.name) for own in observed]
         wanted = stamps if self.times is None else [as_times(self.times)]
-        own = time_of(self.initial) if isinstance(self.initial, xr.Dataset) else None
-        given = own if own is not None and own.ndim == 0 else None
-        given = given if self.start is None else as_times(self.start)
+        given = self._stated_start()
         known = [xr.DataArray(t.data[t.notnull().data], attrs=t.attrs) for t in wanted]
         if not (known := [times for times in known if times.size]):
             raise DataError("There are no times at which to analyse.")
-        clock = Clock(known[0].min(keep_attrs=True), self.dynamics.time_units)
-        if clock.dated:
-            firsts = [t.min() for t in known] if given is None else [given]
-            clock = Clock(min(firsts, key=clock.numbers), self.dynamics.time_units)
+        firsts = [times.min(keep_attrs=True) for times in known]
+        clock = Clock(firsts[0], self.dynamics.time_units)
+        if clock.dated or " since " in clock.stated:
+            first = min(firsts, key=lambda time: float(clock.numbers(time)))
+            # A model's own time runs on from where its last result left it.
+            offset = 0.0 if self.start is not None else self._noted("model_time", 0.0)
+            clock = clock.counting_from(first if given is None else given, offset)
         rounding = 2e-7 if any(times.dtype == np.float32 for times in known) else 1e-13
         times = distinct([clock.numbers(times) for times in known], rounding)
         start = float(times[0] if given is None else clock.numbers(given))

@@ -29,7 +29,7 @@ def gaspari_cohn(distance: ArrayLike) -> Floats:
     near = 1 + r * r * (-5 / 3 + r * (5 / 8 + r * (1 / 2 - r / 4)))
     # Factored, so that rounding cannot make it negative.
     far = np.square(np.square(2 - r)) * (r * (2 * r + 4) - 1) / (24 * np.maximum(r, 1.0))
-    return np.where(r <= 1, near, far)
+    return np.asarray(np.where(r <= 1, near, far))
 
 
 class Neighbours(NamedTuple):
@@ -110,6 +110,10 @@ class Space:
             )
         return widths
 
+    @property
+    def horizontal_dims(self) -> list[str]:
+        return [dim for dim, role in self.roles.items() if role in self.horizontal]
+
     def located_dims(self, dims: Sequence[str]) -> tuple[str, ...]:
         """Those of a variable's `dims` that distances depend on."""
         across = [dim for dim in dims if self.roles[dim] in self.horizontal]
@@ -168,13 +172,13 @@ class Space:
         anywhere = np.isnan(targets[:, :-1]).any(1)
         placed, unplaced = np.flatnonzero(~anywhere), np.flatnonzero(anywhere)
         searched = tree(targets[placed])
-        lost = np.isnan(centres[:, :-1]).any(1)
+        lost = np.asarray(np.isnan(centres[:, :-1]).any(1))
         start, size = 0, min(max(batch // max(len(targets), 1), 64), _MOST_CENTRES)
         while start < len(centres):
             chunk = np.arange(start, min(start + size, len(centres)))
             found, everywhere = chunk[~lost[chunk]], chunk[lost[chunk]]
             near = tree(centres[found]).sparse_distance_matrix(searched, 2.0, output_type="ndarray")
-            pairs = (
+            pairs: Any = (
                 (found[near["i"]], placed[near["j"]], gaspari_cohn(near["v"])),
                 _all_pairs(chunk, unplaced),
                 _all_pairs(everywhere, placed),

@@ -20,6 +20,7 @@ from mizzle.errors import DataError, ModelError, choices, listing
 from mizzle.execution.batching import Executor, Rows
 from mizzle.execution.guard import Guard
 from mizzle.execution.tensors import PLACEMENT, as_floats, as_tensor
+from mizzle.io.roles import role_of
 from mizzle.operators.frames import Frame
 from mizzle.operators.stencils import find_positions, stencil
 
@@ -53,7 +54,7 @@ class Layout:
         return values.reshape(math.prod(down.values()), math.prod(across.values()))
 
     def along_sites(self, variable: xr.Variable) -> NDArray[Any]:
-        return variable.set_dims(dict(self.columns)).to_numpy().ravel()
+        return np.ravel(variable.set_dims(dict(self.columns)).to_numpy())
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,14 @@ class Instrument:
                 f"The observations of {observed.name!r} do not say where they are along "
                 f"{listing(lacking)}. Their coordinates are: {listing(data.coords)}."
             )
+        for dim in (
+            set(data.dims) - {d for at in found.values() for d in at.dims} if on_grid else ()
+        ):
+            if data.sizes[dim] > 1 and role_of(dim, data[dim].attrs) not in (None, "time"):
+                raise DataError(
+                    f"The observations of {observed.name!r} run along {dim!r}, and what they "
+                    f"measure does not. Select one, as in .sel({dim}=...)."
+                )
         moving = any(set(time.dims) & set(position.dims) for position in found.values())
         fixed = not on_grid or (time.ndim < 2 and not moving)
         rows = dict(time.sizes) if fixed else {}

@@ -114,7 +114,7 @@ def forecast(dynamics: Dynamics, result: xr.DataTree, times: Any, **options: Any
     `options` are those of `mz.simulate`.
     """
     ensemble = result["ensemble"].to_dataset()
-    clock = Clock(ensemble["time"], dynamics.time_units)
+    clock = Clock(ensemble["time"], dynamics.time_units, ensemble.attrs["model_time"])
     now, later = clock.numbers(ensemble["time"]), clock.numbers(as_times(times)).ravel()
     if not later.size or not later[0] > now:
         raise SettingsError(f"The times must follow the last analysis, at {ensemble['time'].data}.")

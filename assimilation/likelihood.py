@@ -32,7 +32,7 @@ from mizzle.program.run import Model, current_run
 # A forecast this many errors away from an observation has blown up.
 _HOPELESS = 1e8
 _NUMBERS_AT_ONCE = {"cpu": 2**17}
-_NUMBERS_ELSEWHERE = 2**24
+_NUMBERS_ELSEWHERE, _DRAWS_A_TASK = 2**24, 64
 
 
 class FilterLikelihood:
@@ -75,12 +75,13 @@ class FilterLikelihood:
         dynamics, names = self.experiment.dynamics, list(params)
         dynamics.check_names(names, dynamics.parameters, "parameter")
         values = torch.stack(torch.broadcast_tensors(*map(as_tensor, params.values())), -1)
-        current_run().context.costly = True
+        context = current_run().context
+        context.costly = True
         if values.requires_grad and torch.is_grad_enabled():
             raise GradientError(
                 "A filter's likelihood has no gradient. Use method='auto', 'smc' or 'mh'."
             )
-        return on_whole_batch(functools.partial(self._score_rows, names), values)
+        return on_whole_batch(functools.partial(self._score_rows, names, context.workers), values)
 
     def _prepare(self) -> tuple[Cycler, Tensor]:
         if (placement := PLACEMENT.get()) not in self._prepared:
@@ -91,14 +92,22 @@ class FilterLikelihood:
             self._prepared[placement] = cycler, members
         return self._prepared[placement]
 
-    def _score_rows(self, names: Sequence[str], values: Tensor) -> Tensor:
-        _, members = self._prepare()
-        rows, score = values.reshape(-1, len(names)), functools.partial(self._score, names)
-        if len(rows) == 1:
-            return score(rows[0]).reshape(values.shape[:-1])
-        size = max(1, _NUMBERS_AT_ONCE.get(rows.device.type, _NUMBERS_ELSEWHERE) // members.numel())
-        scores: Tensor = torch.vmap(score, randomness="same", chunk_size=size)(rows)
-        return scores.reshape(values.shape[:-1])
+    def _score_rows(self, names: Sequence[str], workers: Workers, values: Tensor) -> Tensor:
+        (_, members), rows = self._prepare(), values.reshape(-1, len(names))
+        size = _NUMBERS_AT_ONCE.get(rows.device.type, _NUMBERS_ELSEWHERE) // members.numel()
+        size = size if workers.client is None else min(size, _DRAWS_A_TASK)
+        scores = workers.map(functools.partial(self._score_block, names), rows.split(max(size, 1)))
+        return torch.cat([*scores]).reshape(values.shape[:-1])
+
+    def _score_block(self, names: Sequence[str], rows: Tensor) -> Tensor:
+        score = functools.partial(self._score, names)
+        with Placement(rows.dtype, rows.device).active():
+            scores: Tensor = (
+                score(rows[0])[None]
+                if len(rows) == 1
+                else torch.vmap(score, randomness="same")(rows)
+            )
+        return scores
 
     def _score(self, names: Sequence[str], values: Tensor) -> Tensor:
         cycler, members = self._prepare()

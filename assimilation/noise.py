@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import torch
-import xarray as xr
 from torch import Tensor
 
 from mizzle.assimilation.geometry import Length, Space
@@ -39,7 +38,7 @@ class Colouring:
     def __init__(self, system: System, noise: Uncertainty, what: str) -> None:
         dynamics = system.dynamics
         if not isinstance(noise, Noise):
-            named = isinstance(noise, Mapping | xr.Dataset)
+            named = isinstance(noise, Mapping)
             noise = Noise(deviation=dict(noise) if named else noise)  # type: ignore[arg-type]
         deviations = noise.deviation
         if not isinstance(deviations, dict):

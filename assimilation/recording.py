@@ -151,7 +151,7 @@ class Recorder:
 
         def seen(members: Tensor) -> Tensor:
             predicted = network.predict(self.system.unpack(members.flatten(0, 1), network.names))
-            return predicted.unflatten(0, members.shape[:2]).mean(1)
+            return predicted.reshape(*members.shape[:2], -1).mean(1)
 
         change = seen(ensembles["analysis"]) - seen(ensembles["forecast"])
         tables, ranks = verification.innovation_scores(records, change, generator)

@@ -84,7 +84,9 @@ def lead_group(leads: Leads, observations: xr.Dataset) -> xr.Dataset:
     )
 
 
-def ensemble_group(system: System, members: Tensor, time: xr.Variable) -> xr.Dataset:
+def ensemble_group(
+    system: System, members: Tensor, time: xr.Variable, model_time: float
+) -> xr.Dataset:
     """The members at one `time`, in the form that `initial` takes."""
     fields = {**system.params_of(members), **system.state_of(members)}
     return xr.Dataset(
@@ -94,7 +96,7 @@ def ensemble_group(system: System, members: Tensor, time: xr.Variable) -> xr.Dat
             if name in system.carried
         },
         {"time": time, **{d: axis.variable for d, axis in system.dynamics.grid.coords.items()}},
-        {"analysed": 1},
+        {"analysed": 1, "model_time": model_time},
     )
 
 
@@ -124,7 +126,7 @@ def problems_of(groups: dict[str, xr.Dataset], completed: int) -> tuple[bool, li
 
 def _diverged(recorder: Recorder) -> NDArray[np.bool_]:
     tables = recorder.by_source
-    counts = sum(tables[kind] for kind in COUNTS)
+    counts = np.sum([tables[kind] for kind in COUNTS], 0)
     squares, counts = np.nansum(tables["chi_square"] * counts, 1), counts.sum(1)
     length = max(_FEWEST_CYCLES, int(_FEWEST_VALUES * len(counts) / max(counts.sum(), 1)))
     seen = _trailing(counts, length)
@@ -152,7 +154,7 @@ def summary(result: xr.DataTree, skip: int = 0) -> pd.DataFrame:
     cycles = result["diagnostics"]["time"].size
     if not 0 <= skip < cycles:
         raise SettingsError(f"There are {cycles:,} cycles, so {skip!r} cannot be skipped.")
-    rows = {}
+    rows: dict[str, pd.Series[float]] = {}
     for group in ("diagnostics", "observations", "leads"):
         for name, table in result[group].data_vars.items() if group in result else ():
             if "rank" in table.dims or not {"variable", "source"} & set(table.dims):

@@ -2,11 +2,14 @@
 
 import contextlib
 import copy
+import itertools
 import json
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import xarray as xr
 
 from mizzle.assimilation import results
@@ -14,7 +17,7 @@ from mizzle.assimilation.choice import parse_method
 from mizzle.assimilation.cycling import Chance, Cycle, Cycler
 from mizzle.assimilation.experiment import Experiment
 from mizzle.assimilation.recording import STAGES, Recorder, field_plan
-from mizzle.assimilation.storing import Resumable, Store
+from mizzle.assimilation.storing import Resumable, Store, discard_unless_saved
 from mizzle.assimilation.verification import Leads
 from mizzle.errors import ModelError, SettingsError
 from mizzle.execution.checkpoints import Companion, Journal
@@ -102,9 +105,11 @@ class Run:
             self.latest = state[3]
 
         with contextlib.ExitStack() as stack:
+            if isinstance(path := journal.path, Path):
+                stack.callback(discard_unless_saved, path)
             stack.enter_context(journal.recording(self._identity, Companion(saved, restore)))
-            if journal.path is not None:
-                recorder.store = kept = Resumable(store, self.plans, self.dtype, journal.path)
+            if isinstance(path, Path):
+                recorder.store = kept = Resumable(store, self.plans, self.dtype, path)
                 stack.callback(kept.close)
             end = drive(
                 lambda state, key: self._stretch(state, key, recorder),
@@ -135,18 +140,17 @@ class Run:
         return state
 
     def _identity(self) -> dict[str, Any]:
-        """What tells this run from another. Two cycles stand for the model and the operators."""
+        """What tells this run from another. Two members' forecasts stand for the model."""
         batches = map(self.schedule.batch, range(len(self.schedule)))
         marks = [digest(batch.values, batch.precision, batch.withheld) for batch in batches]
         places = [source.instrument.entries for source in self.schedule.sources]
-        state = self.cycler.first(self.latest)
-        while state.index < 2 and not state.done:
-            state, _ = self.cycler.step(state, Chance(self.key, self.latest.device))
-        options = (self.cycler.threshold, self.leads.leads, self.keep_members)
+        runs = self.forecaster.through(self.latest[:2], range(min(2, len(self.schedule))))
+        sizes = [part.square().sum(1) for part in itertools.chain([self.latest], *runs)]
+        options = (self.cycler.threshold, self.leads.leads, self.keep_members, dict(self.method))
         return {
             "settings": digest(self.about | {"device": None}, options),
             "data": digest(marks, places, self.schedule.edges),
-            "dynamics or initial state": state.members.square().mean(1).cpu().numpy(),
+            "dynamics or initial state": torch.cat(sizes).cpu().numpy(),
         }
 
     def _conclude(
@@ -171,7 +175,7 @@ class Run:
         if self.leads.leads:
             groups["leads"] = results.lead_group(self.leads, groups["observations"])
         groups["ensemble"] = results.ensemble_group(
-            self.system, self.latest, self.time[end.index - 1]
+            self.system, self.latest, self.time[end.index - 1], self.schedule.edges[end.index]
         )
         return groups, {
             "cycles": end.index,

@@ -110,8 +110,7 @@ class Resumable:
     ) -> None:
         import netCDF4
 
-        self.store, self.checkpoint = store, checkpoint
-        self.path = checkpoint.with_name(f"{checkpoint.name}.fields")
+        self.store, self.path = store, _fields_of(checkpoint)
         self.shapes = {
             (g, name): plan.shape(name) for g, plan in plans.items() for name in plan.variables
         }
@@ -157,6 +156,16 @@ class Resumable:
     def close(self) -> None:
         with NETCDF_LOCK:
             self.file.close()
+
+
+def discard_unless_saved(checkpoint: Path) -> None:
+    """Remove the fields of a `Resumable`, if there is no checkpoint to resume from."""
+    if not checkpoint.exists():
+        _fields_of(checkpoint).unlink(missing_ok=True)
+
+
+def _fields_of(checkpoint: Path) -> Path:
+    return checkpoint.with_name(f"{checkpoint.name}.fields")
 
 
 @contextlib.contextmanager

@@ -35,16 +35,22 @@ def required_time(data: xr.DataArray, name: str) -> xr.DataArray:
 
 
 class Clock:
-    """Numbers keep their zero, as in `mz.simulate`. Dates count from `origin`."""
+    """Numbers keep their zero, as in `mz.simulate`. Dates count from `origin`, at `offset`."""
 
-    def __init__(self, origin: xr.DataArray, units: str) -> None:
+    def __init__(self, origin: xr.DataArray, units: str, offset: float = 0.0) -> None:
         """`origin` is one time, whose kind and units the labels of results take."""
         self.units, self.origin = units, origin.to_numpy().ravel()[0]
         self.dated = holds_dates(origin) or origin.dtype.kind == "m"
         self.stated = str(origin.attrs.get("units") or units)
         self.attrs = dict(origin.attrs) | ({} if self.dated else {"units": self.stated})
-        if units == "1" and (self.dated or " since " in self.stated):
+        counted = self.dated or " since " in self.stated
+        self.offset = offset if counted else 0.0
+        if units == "1" and counted:
             raise DataError("This model's time has no units, so its times must be plain numbers.")
+
+    def counting_from(self, origin: xr.DataArray, offset: float) -> "Clock":
+        """A clock with the same labels, on which `origin` is at `offset`."""
+        return Clock(xr.DataArray(self.labels(self.numbers(origin).ravel())), self.units, offset)
 
     def numbers(self, times: xr.DataArray) -> Floats:
         """`times` in the model's units; NaN where they are missing."""
@@ -63,16 +69,19 @@ class Clock:
                     f"{what} holds {values.flat[0]!r}, which cannot be compared with "
                     f"{self.origin!r}. Give all times as dates of one calendar."
                 ) from None
-            return convert(np.asarray(elapsed, dtype=np.float64), "s", self.units, what)
+            return (
+                convert(np.asarray(elapsed, dtype=np.float64), "s", self.units, what) + self.offset
+            )
         stated = str(times.attrs.get("units") or self.stated)
         labels = convert(values.astype(np.float64), stated, self.stated, what)
         if " since " in self.stated:
             labels = labels - float(self.origin)
-        return convert(labels, self.stated.partition(" since ")[0], self.units, what)
+        return convert(labels, self.stated.partition(" since ")[0], self.units, what) + self.offset
 
     def labels(self, numbers: Floats) -> xr.Variable:
         """The inverse of `numbers`."""
         values: NDArray[Any]
+        numbers = numbers - self.offset
         if self.dated:
             seconds = convert(numbers, self.units, "s", "The time")
             elapsed = np.round(seconds * 1e6).astype("timedelta64[us]")

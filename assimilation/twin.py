@@ -10,9 +10,11 @@ from pydantic import Field, InstanceOf, SkipValidation, model_validator
 from torch import Tensor
 
 from mizzle.assimilation.forecasting import Forecaster
+from mizzle.assimilation.geometry import Space
 from mizzle.assimilation.noise import standard_normals
 from mizzle.assimilation.observed import Errors, Observations, Observed, described
 from mizzle.assimilation.system import System
+from mizzle.assimilation.timing import Clock
 from mizzle.dynamics.base import Dynamics
 from mizzle.errors import ModelError, SettingsError
 from mizzle.execution.random import Key
@@ -21,7 +23,7 @@ from mizzle.settings import Settings
 
 
 class Twin(Settings):
-    """Observations to be made up: `cycles` times, `interval` apart, of every `stride`-th point.
+    """Observations to be made up: `cycles` times, `interval` apart, of every `stride`-th column.
 
     The fields observed are those that `error` names, or else all the variables. Or they are made
     at the times and places where `network` has values. The truth runs with its own `params`, and
@@ -46,7 +48,9 @@ class Twin(Settings):
             raise SettingsError("Twin takes either a number of `cycles` or a `network`.")
         return self
 
-    def observed(self, dynamics: Dynamics, error: Errors) -> list[Observed]:
+    def observed(
+        self, dynamics: Dynamics, error: Errors, start: xr.DataArray | None
+    ) -> list[Observed]:
         """The observations, before their values are known."""
         if self.network is not None:
             return [
@@ -65,9 +69,11 @@ class Twin(Settings):
             )
         names = list(error if isinstance(error, dict) else dynamics.variables)
         dynamics.check_names(names, dynamics.fields, "variable")
-        time = ("time", interval * np.arange(1, cycles + 1), {"units": dynamics.time_units})
+        start = xr.DataArray(0.0) if start is None else start
+        clock = Clock(start, dynamics.time_units)
+        time = clock.labels(clock.numbers(start) + interval * np.arange(1, cycles + 1))
         blank = xr.Dataset(coords={"time": time, **dynamics.grid.coords})
-        blank = blank.thin({dim: self.stride for dim, n in dynamics.grid.sizes.items() if n > 3})
+        blank = blank.thin(dict.fromkeys(Space(dynamics, None).horizontal_dims, self.stride))
         for name in names:
             field = dynamics.fields[name]
             dims = ("time", *field.dims)

@@ -61,7 +61,7 @@ class Var3D(Method):
     needs_gradient: ClassVar[bool] = True
 
     members: int = 8
-    covariance: Noise | xr.Dataset | np.ndarray | None = None  # type: ignore[type-arg]
+    covariance: Noise | xr.Dataset | np.ndarray | None = None
     # 1, or 0.02 of the free run's covariance.
     scale: float | None = Field(default=None, gt=0, lt=math.inf)
     iterations: int = Field(default=100, ge=1)

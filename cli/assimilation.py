@@ -16,6 +16,7 @@ from mizzle import assimilation as da
 from mizzle.assimilation.choice import parse_method
 from mizzle.assimilation.member_files import at_one_time, read_members
 from mizzle.assimilation.observed import described, with_errors
+from mizzle.assimilation.storing import discard_unless_saved
 from mizzle.assimilation.timing import Clock, time_of
 from mizzle.cli.observations import ObservationsTable
 from mizzle.cli.priors import read_priors
@@ -24,6 +25,7 @@ from mizzle.cli.user_code import build_dynamics, find_function
 from mizzle.dynamics.base import Dynamics
 from mizzle.dynamics.inputs import checked_fields
 from mizzle.errors import ConvergenceWarning, DataError, SettingsError, choices
+from mizzle.execution.checkpoints import Checkpoint
 from mizzle.io.observations import open_observations
 from mizzle.io.paths import check_writable, find_files
 from mizzle.io.storage import load, reading, save
@@ -104,7 +106,12 @@ class RunFile(BaseRunFile):
 
 
 def run(
-    run_file: RunFile, output: Path, *, progress: bool, client: Any = None, checkpoint: Any = None
+    run_file: RunFile,
+    output: Path,
+    *,
+    progress: bool,
+    client: Any = None,
+    checkpoint: Checkpoint | None = None,
 ) -> None:
     table = run_file.assimilation
     if (run_file.model is None) == (run_file.members is None):
@@ -118,7 +125,6 @@ def run(
         "attrs": {"run_file": run_file.as_json()},
         "progress": progress,
         "client": client,
-        "checkpoint": checkpoint,
         **table.model_dump(include={"background_check", "keep_members", "seed", "device", "dtype"}),
     }
     with warnings.catch_warnings():
@@ -129,7 +135,10 @@ def run(
             result = da.analyse(members.pop("files"), observed, **members, **options)
             save(result, output)
         else:
-            result = _cycle(run_file, output=output, **options)
+            result = _cycle(run_file, output=output, checkpoint=checkpoint, **options)
+    if checkpoint is not None:
+        (path := check_writable(checkpoint.path)).unlink(missing_ok=True)
+        discard_unless_saved(path)
     with result:
         _report(result, table.skip, output)
 
@@ -141,8 +150,8 @@ def _cycle(run_file: RunFile, **options: Any) -> xr.DataTree:
     data = None if is_twin else _open(run_file.observations)
     dynamics = build_dynamics(run_file.model, data)
     if data is None:
-        twin = da.Twin(**{"withhold": table.withhold} | (run_file.twin or {}))
-        options |= {"observations": twin, "error": table.error}
+        settings: dict[str, Any] = {"withhold": table.withhold, **(run_file.twin or {})}
+        options |= {"observations": da.Twin(**settings), "error": table.error}
         if table.operators or table.every:
             raise SettingsError("operators and every need observation files.")
     else:
@@ -242,7 +251,10 @@ def _report(result: xr.DataTree, skip: int, output: Path) -> None:
     print(
         f"{result.attrs['method']}, {cycles:,} cycles" + f", after the first {skip:,}:" * bool(skip)
     )
-    print(da.summary(result, skip).to_string(float_format=_number, na_rep=""))
+    table = da.summary(result, skip)
+    first_count = list(table.index).index("used")
+    for part in (table[:first_count], table[first_count:]):
+        print(part.dropna(axis=1, how="all").to_string(float_format=_number, na_rep=""))
     if replaced:
         print(f"Members blew up, and were replaced, {replaced:,} times.")
     print(f"Wrote {output} (seed {result.attrs['seed']}).")

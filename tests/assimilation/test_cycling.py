@@ -234,6 +234,12 @@ def test_workers_change_nothing(on_each_cluster, monkeypatch):
         assert_same(result, first)
 
 
+def test_workers_score_the_draws_of_a_likelihood(clusters, linear, ensemble, stations):
+    model = da.filter_model(linear, stations, "etkf", initial=ensemble, start=0)
+    fits = [mz.infer(model, "importance", draws=200, seed=0, client=c) for c in (None, clusters[2])]
+    xr.testing.assert_allclose(*(fit["posterior"].to_dataset() for fit in fits))
+
+
 @pytest.mark.parametrize("method", ["letkf", "enkf", "eakf", "particle", "ienks", "4dvar"])
 def test_no_tensor_is_made_on_the_default_device(method, device):
     settings = {"rotate": True, "estimate": "forcing"} if method[-2] == "k" else {}
@@ -276,3 +282,22 @@ def test_the_particle_filters_likelihood_approaches_the_exact_one(
     )
     expected = [kalman(stations, drift)[2] for drift in (0.0, 0.3)]
     np.testing.assert_allclose(likelihood({"drift": [0.0, 0.3]}), expected, atol=0.3)
+
+
+def test_the_models_own_time_runs_on_after_dated_analyses():
+    class Tide(mz.ODE):
+        dt = 600.0
+        variables = {"height": mz.Variable("height", "m")}
+
+        def tendency(self, state, params, time):
+            return {"height": 1e-4 * np.cos(time / 7200) + 0 * state["height"]}
+
+    start, hours = np.datetime64("2020-01-01", "ns"), np.arange(4, 7)
+    result = da.assimilate(
+        Tide(), da.Twin(cycles=3, interval=3600), error=1e-4, spread=1e-4, start=start, seed=0
+    )
+    times, expected = start + hours * np.timedelta64(1, "h"), 0.72 * np.sin(hours / 2)
+    np.testing.assert_allclose(da.forecast(Tide(), result, times)["height"][0], expected, atol=1e-3)
+    gauge = xr.DataArray(expected, {"time": times}, name="height")
+    later = da.assimilate(Tide(), gauge, error=1.0, initial=result)
+    np.testing.assert_allclose(later["forecast"]["height"], expected, atol=1e-3)

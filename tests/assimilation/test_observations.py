@@ -251,6 +251,7 @@ def test_observations_that_cannot_be_placed_are_refused(run, stations):
         (stations.drop_vars("time"), "no time"),
         (stations.drop_vars("site"), "where they are along site"),
         (stations.drop_vars("x_error"), "need an error"),
+        (stations.expand_dims(lev=[850, 500]), "run along 'lev'"),
         (stations.rename(x="tas"), "is a field of"),
         (stations.assign(x=stations["x"].assign_attrs(units="m")), "cannot be converted"),
     ):

@@ -54,7 +54,7 @@ def rank_histogram(result: xr.DataTree, figure: FigureBase | None = None) -> Fig
         axes.axhline(1.0, color="0.3", linestyle=":")
         axes.set_title(str(own[counts.dims[0]].item()), parse_math=False)
         axes.set_ylabel("relative frequency")
-    figure.axes[-1].set_xlabel(f"rank of the {'truth' if is_twin else 'observation'}")
+    axes.set_xlabel(f"rank of the {'truth' if is_twin else 'observation'}")
     return figure
 
 
@@ -83,9 +83,9 @@ def _series(
             axes.fill_between(times, 0, 1, where=diverged, label="diverged", **shade)  # type: ignore[arg-type]
         name, units = own[dim].item(), own[f"{dim}_units"].item()
         axes.set_ylabel(name if units in ("", "1") else f"{name} ({units})", parse_math=False)
-    if figure.axes[0].lines:
-        figure.axes[0].legend(fontsize="small", ncols=3)
-    figure.axes[-1].set_xlabel(label, parse_math=False)
+        if index == 0 and axes.lines:
+            axes.legend(fontsize="small", ncols=3)
+    axes.set_xlabel(label, parse_math=False)
     return figure
 
 
