@@ -4,11 +4,22 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mizzle.models.advection.images import Level
 from mizzle.models.advection.lattice import Lattice
-from mizzle.models.advection.resampling import depth_inside, look_up, look_up_linearly, to_grid
+from mizzle.models.advection.resampling import (
+    depth_inside,
+    fractions,
+    look_up,
+    look_up_linearly,
+    to_grid,
+)
+
+# Differences understate the third derivative of the short waves that matter, by about this.
+_PHASE = 1.4
 
 
 @dataclass(frozen=True)
@@ -48,4 +59,17 @@ def fetch(
     weight = across * down
     if not known.all():
         weight *= look_up_linearly(known[None].to(image), grid)[0]
-    return look_up(image[None], grid)[0], weight.square_()
+    return _in_phase(look_up(image[None], grid)[0], fractions(grid)), weight.square_()
+
+
+def _in_phase(image: Tensor, fraction: Tensor) -> Tensor:
+    """Cubic convolution moves short waves too little, which would pass for a faster wind.
+
+    Its error is t (1 - t) (1 - 2 t) / 6 times the third derivative along each axis.
+    """
+    wide = functional.pad(image[None], (2, 2, 2, 2), mode="replicate")[0]
+    for axis, strip, t in zip((1, 0), (wide[2:-2], wide[:, 2:-2]), fraction, strict=True):
+        a, b, _, c, d = (strip.narrow(axis, start, image.shape[axis]) for start in range(5))
+        third = (d - a).sub_(c - b, alpha=2)
+        image = torch.addcmul(image, t * (1 - t) * (1 - 2 * t), third, value=-_PHASE / 12)
+    return image

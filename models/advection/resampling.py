@@ -75,10 +75,15 @@ def depth_inside(grid: Tensor, margin: float) -> Tensor:
     return torch.addcmul(half + margin, grid.abs(), half, value=-1)
 
 
-def bends(grid: Tensor) -> Tensor:
-    """t (1 - t) along x and y, for a place that is t of the way from one pixel to the next."""
+def fractions(grid: Tensor) -> Tensor:
+    """How far each place is from one pixel to the next, along x and y."""
     # By grid_sample's own arithmetic, so that both choose the same side of a whole number.
-    t = grid.clamp(-1, 1).add_(1).mul_(half_sizes(grid)).frac_()
+    return grid.clamp(-1, 1).add_(1).mul_(half_sizes(grid)).frac_()
+
+
+def bends(grid: Tensor) -> Tensor:
+    """t (1 - t), for each of the `fractions` t."""
+    t = fractions(grid)
     return torch.addcmul(t, t, t, value=-1)
 
 

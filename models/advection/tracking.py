@@ -124,6 +124,8 @@ def _match_over_background(level: Level, durations: Tensor, plain: Match) -> Mat
         m.shifts.nanmedian(0).values.norm() / level.factor for m in (other, plain)
     )
     captured = plain_travel < 0.7 and travel > 1.5 and 2 * other.found > len(durations)
+    # Less their mean, a few frames of a creeping pattern seem to move fast, though faintly.
+    captured = captured and (plain_travel < 0.25 or other.support > 0.25 * plain.support)
     return other if captured or other.support > plain.support else None
 
 

@@ -14,7 +14,7 @@ from mizzle.models.advection.field_tracking import track_field
 from mizzle.models.advection.frames import find_frames
 from mizzle.program.primitives import deterministic, sample
 
-_FEWEST_NODES, _MOST_NODES = 4, 32
+_FEWEST_NODES, _MOST_NODES = 4, 24
 # The share of the correlation between the nodes' errors that is dropped, to have fewer unknowns.
 _LEFT_OUT = 0.1
 

@@ -144,6 +144,19 @@ def test_land_under_the_cloud_does_not_hold_the_wind_back(strength, wind):
     np.testing.assert_allclose(tracked(frames).mean(0), wind, atol=0.3)
 
 
+def test_frames_that_are_coarsened_first_give_the_shift_to_a_tenth_of_a_pixel(monkeypatch):
+    frames = sequence(size=192, steps=(300.0,) * 3)
+    with_gaps(frames["rain"].values)
+    monkeypatch.setattr("mizzle.models.advection.tracking._MOST_PIXELS", 100**2)
+    np.testing.assert_allclose(tracked(frames), [WIND] * 2, atol=0.1 * 1000 / 300)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_three_frames_of_creeping_cloud_are_not_taken_for_land(seed):
+    frames = np.log(sequence(seed, wind=np.array([0.7, 1.7]), noise=0.01, steps=(300.0,) * 2))
+    np.testing.assert_allclose(tracked(frames).mean(0), [0.7, 1.7], atol=0.15)
+
+
 def test_uneven_time_steps():
     steps = (120.0, 600.0, 300.0, 900.0)
     pixels = (tracked(sequence(steps=steps)) - WIND) * np.array(steps)[:, None] / 1000

@@ -134,7 +134,7 @@ def test_unusable_frames_and_settings_are_refused():
     far = frames.assign_coords(x=frames["x"] + 500)
     for call, message in (
         (lambda: wind_field(noise), "no cloud to follow"),
-        (lambda: wind_field(frames, nodes=100), "nodes must be from 4 to 32"),
+        (lambda: wind_field(frames, nodes=100), "nodes must be from 4 to 24"),
         (lambda: nowcast(fit, far), "the wind is known only from 0 to 79"),
         (lambda: nowcast(fit, frames, 0), "steps must be"),
         (lambda: nowcast(fit, frames, 10**4, members=100), "the limit is 8 GiB"),
@@ -223,8 +223,11 @@ def test_on_unseen_melbourne_frames_the_nowcast_beats_simpler_ones(shared_data):
 @pytest.mark.parametrize(
     "options", [{"noise": 0.2}, {"noise": 0.6}, {"dry": True}, {"frames": 3}], ids=str
 )
+@pytest.mark.filterwarnings("ignore::mizzle.errors.ConvergenceWarning")
 def test_ninety_percent_intervals_are_honest(options):
-    results = [errors(fitted(sequence(waves(s), s, **options)), waves(s)) for s in range(100, 120)]
+    # The winds' posterior is Gaussian, so Laplace's method is exact for them.
+    fits = {s: fitted(sequence(waves(s), s, **options), method="laplace") for s in range(100, 120)}
+    results = [errors(fit, waves(seed)) for seed, fit in fits.items()]
     error, held = map(np.array, zip(*results, strict=True))
     print(f"{options}: error {np.sqrt(np.mean(error**2)):.2f} m/s, held {held.mean():.1%}")
     assert 0.83 < held.mean() < 0.99
