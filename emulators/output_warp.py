@@ -16,6 +16,8 @@ _SHARES_OF_BEND = (0.0, 0.25, 0.5, 0.7, 0.85, 1.0)
 _TAIL_QUANTILES = (0.92, 0.97, 1.0)
 # The gain in log score that each longer exponential tail must bring.
 _PRICE_OF_TAIL = 3.0
+# In standard deviations.
+_SURE = 2.0
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class OutputWarp:
     """latent = (warp((value - low) / span, bend) - centre) / spread, with outputs on the last axis.
 
     The way back is exponential, so past `edge`, on the stretched side, it goes on in a straight
-    line. Otherwise one uncertain prediction could be many times the largest run.
+    line. Otherwise one uncertain prediction could be many times the largest run. For a prediction
+    that is surely past the edge, the edge moves out, so that at a run the way back is exact.
     """
 
     low: Tensor
@@ -71,13 +74,16 @@ class OutputWarp:
         slope = warping.log_slope((values - self.low) / self.span, self.bend)
         return slope - (self.span * self.spread).log()
 
-    def inverse(self, latent: Tensor) -> Tensor:
-        return self.low + self.span * self._unit(self.centre + self.spread * latent)
+    def inverse(self, latent: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """Of draws from a Gaussian with these moments."""
+        middle, width = self.centre + self.spread * mean, self.spread * variance.sqrt()
+        return self.low + self.span * self._unit(self.centre + self.spread * latent, middle, width)
 
-    def _unit(self, warped: Tensor) -> Tensor:
+    def _unit(self, warped: Tensor, middle: Tensor, width: Tensor) -> Tensor:
         bend = torch.where(self.bend == 0, 1e-17, self.bend)
+        assured = torch.minimum(bend * middle - _SURE * bend.abs() * width, bend.clamp(min=0))
         exponent = bend * warped
-        inside = torch.minimum(exponent, bend * self.edge)
+        inside = torch.minimum(exponent, torch.maximum(bend * self.edge, assured))
         growth, beyond = inside.expm1(), exponent - inside
         return torch.addcmul(growth + beyond, growth, beyond) / bend.expm1()
 
@@ -86,7 +92,7 @@ class OutputWarp:
         nodes, weights = _quadrature(mean.dtype, mean.device)
         shape = (-1, *[1] * max(mean.ndim, self.edge.ndim))
         middle, width = self.centre + self.spread * mean, self.spread * variance.sqrt()
-        unit = self._unit(torch.addcmul(middle, width, nodes.view(shape)))
+        unit = self._unit(torch.addcmul(middle, width, nodes.view(shape)), middle, width)
         expected = torch.tensordot(weights, unit, 1)
         deviation = torch.tensordot(weights, (unit - expected).square(), 1).clamp(min=1e-30).sqrt()
         return self.low + self.span * expected, self.span * deviation

@@ -69,10 +69,11 @@ class Predictor:
             matrix = posterior.between(points, points)
             rounding = 1e-13 * posterior.covariance.diagonal(points)
             matrix.diagonal(0, 1, 2).add_(self.noise[block, None] + rounding)
-            wobble = factorise(matrix) @ normal[..., block].permute(2, 1, 0)
-            mean = posterior.marginals(points, spread=False)[0]
-            columns.append(mean[..., None] + self.inflation[block, None, None].sqrt() * wobble)
-        return self.warp.inverse(torch.cat(columns).permute(2, 1, 0))
+            root = factorise(matrix) * self.inflation[block, None, None].sqrt()
+            wobble = (root @ normal[..., block].permute(2, 1, 0)).permute(2, 1, 0)
+            mean = posterior.marginals(points, spread=False)[0].T
+            columns.append(self.warp[block].inverse(mean + wobble, mean, root.square().sum(2).T))
+        return torch.cat(columns, -1)
 
 
 class _Folded(torch.autograd.Function):

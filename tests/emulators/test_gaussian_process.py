@@ -122,6 +122,13 @@ def test_log_scales_are_found():
     assert GaussianProcess(warp=False).fit(x[:40], y[:40]).score(x[40:], y[40:]) < 0.9
 
 
+def test_a_skewed_output_is_honest_at_its_own_largest_runs():
+    x = np.random.default_rng(0).random((50, 6))
+    y = np.exp(2 * np.sin(5 * x[:, :3]).sum(1))
+    mean, deviation = GaussianProcess().fit(x, y).predict(x, return_std=True)
+    assert (abs(mean - y) < 2 * deviation).all()
+
+
 def test_unrelated_outputs_each_keep_their_own_parameters():
     x = np.random.default_rng(0).random((300, 6))
     y = np.c_[np.sin(8 * x[:, 0]), x[:, 1] * x[:, 2], np.abs(x[:, 5] - 0.5)]
