@@ -8,12 +8,12 @@ DATA_FOLDER holds radar_melbourne/ and radar_stageiv/.
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from peers.cpu_time import timed
 
 import mizzle as mz
 from mizzle import models
@@ -32,15 +32,6 @@ def peer(job, **arrays):
         command = [sys.argv[1], script, job, source, target]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         return dict(np.load(target))
-
-
-def timed(function, repeats=1):
-    seconds = []
-    for _ in range(repeats):
-        start = time.process_time()
-        result = function()
-        seconds.append(time.process_time() - start)
-    return result, min(seconds)
 
 
 def advection():

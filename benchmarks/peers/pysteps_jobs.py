@@ -4,21 +4,12 @@ python pysteps_jobs.py advect|nowcast IN.npz OUT.npz
 """
 
 import sys
-import time
 
 import numpy as np
+from cpu_time import timed
 from pysteps import motion, nowcasts
 from pysteps.extrapolation.semilagrangian import extrapolate
 from pysteps.utils.transformation import dB_transform
-
-
-def timed(function, repeats=1):
-    seconds = []
-    for _ in range(repeats):
-        start = time.process_time()
-        result = function()
-        seconds.append(time.process_time() - start)
-    return result, min(seconds)
 
 
 def advect(cloud, shift, steps):

@@ -52,9 +52,12 @@ class Advection(Dynamics):
     ) -> None:
         if not isinstance(inflow, int | float) or math.isinf(inflow):
             raise SettingsError(f"inflow is a number, or NaN for unknown; not {inflow!r}.")
-        self.inflow, self._image = inflow, None
+        self.inflow, self._image, self._data = inflow, None, None
         if grid is None and observations is not None:
             image = self._image = find_image(observations, variable)
+            self._data = (
+                observations if isinstance(observations, xr.Dataset) else image.to_dataset()
+            )
             axes = {str(d): image[d] if d in image.coords else n for d, n in image.sizes.items()}
             self.grid, self._dims, steps = Grid((), **axes), tuple(axes), mean_steps(image)
         else:
@@ -81,15 +84,14 @@ class Advection(Dynamics):
     def pack(self, state: State, params: State, dt: float) -> State:
         """Gaps and diffusion each cost as much as the rest, so a run without them skips them."""
         packed = {**state, **self._route(state, params, dt)}
-        diffusivity = params["diffusivity"]
-        if diffusivity.requires_grad or _may_hold(diffusivity != 0):
-            packed["spread"] = diffusivity[..., None] * dt
+        if _matters(params["diffusivity"]):
+            packed["spread"] = params["diffusivity"][..., None] * dt
+        if _matters(params["growth"]):
+            packed["gain"] = torch.exp(params["growth"] * dt)[..., None, None]
         total = torch.stack([value.sum() for value in state.values()])
         if math.isnan(self.inflow) or _may_hold(total.isnan()):
             entering = [0.0, 0.0] if math.isnan(self.inflow) else [self.inflow, 1.0]
             packed["entering"] = as_tensor(entering)[:, None, None]
-        # Through `gain`, a diffusivity of zero still gives the cloud its batch.
-        packed["gain"] = torch.exp(params["growth"] * dt + 0 * diffusivity)[..., None, None]
         return packed
 
     def march(self, packed: State, params: State, time: float, dt: float) -> State:
@@ -104,7 +106,7 @@ class Advection(Dynamics):
         layers = layers.nan_to_num(0.0, math.inf, -math.inf) if gaps else layers
         if "spread" in packed:
             layers = diffuse(layers, *(packed["spread"] / area for area in self._areas))
-        cloud = layers.select(-3, 0) * packed["gain"]
+        cloud = layers.select(-3, 0) * packed["gain"] if "gain" in packed else layers.select(-3, 0)
         if gaps:
             share = layers.select(-3, 1)
             cloud = torch.where(share >= 0.5, cloud / share.clamp(min=0.5), math.nan)
@@ -115,13 +117,23 @@ class Advection(Dynamics):
         return {name: packed[name].expand(shape) for name in self.variables}
 
     def initial_state(self, params: State, generator: torch.Generator) -> State:
-        return {"cloud": as_tensor(random_cloud(self.shape("cloud"), generator))}
+        """The last image of the observations, or else random cloud."""
+        if self._data is None:
+            return {"cloud": as_tensor(random_cloud(self.shape("cloud"), generator))}
+        state = self.state_from(self._data)
+        count = max(field.sizes.get("member", 1) for field in state.values())
+        member = int(torch.randint(count, (), generator=generator, device=generator.device))
+        return {
+            name: as_tensor(field.isel(member=member, missing_dims="ignore").transpose(*self._dims))
+            for name, field in state.items()
+        }
 
     def state_from(self, data: xr.Dataset) -> dict[str, xr.DataArray]:
         name = None if self._image is None else self._image.name
         if "cloud" in data and name not in data:
             return super().state_from(data)
-        others = {name: data[name] for name in self.variables if name in data}
+        latest = data.isel(time=-1, missing_dims="ignore")
+        others = {name: latest[name] for name in self.variables if name in data}
         return {**others, "cloud": find_image(data, None if name is None else str(name))}
 
 
@@ -141,6 +153,11 @@ class CloudAdvection(Advection):
 
     def _carry(self, layers: Tensor, packed: State) -> tuple[Tensor, Tensor]:
         return translate(layers, packed["rows"], packed["columns"])
+
+
+def _matters(rate: Tensor) -> bool:
+    """Even at zero, a rate may carry a gradient or give the cloud a batch."""
+    return rate.requires_grad or rate.ndim > 0 or _may_hold(rate != 0)
 
 
 def _may_hold(condition: Tensor) -> bool:

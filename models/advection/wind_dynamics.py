@@ -99,8 +99,10 @@ class WindFieldAdvection(Advection):
         return _LIPSCHITZ_LIMIT / shear, cause
 
     def initial_state(self, params: State, generator: torch.Generator) -> State:
-        """Random cloud, and a wind with eddies about a third of the grid across."""
+        """Without observations, the wind has eddies about a third of the grid across."""
         state, shape = super().initial_state(params, generator), self.shape("cloud")
+        if "u" in state:
+            return state
         stream = random_field(shape, max(shape) / 16, generator, decay=3.0)
         slopes = torch.stack(torch.gradient(stream))
         along_east, along_north = torch.einsum(

@@ -149,3 +149,7 @@ def test_an_image_on_a_turned_map_moves_east(kind):
     dynamics = kind(observations=data)
     run = mz.simulate(dynamics, [0, 600], data, {"u": 20.0} if kind is CloudAdvection else {})
     np.testing.assert_allclose(run["cloud"][1], blob(east, north, 12), atol=2e-5)
+    unprompted = mz.simulate(
+        dynamics, [0, 600], None, {"u": 20.0} if kind is CloudAdvection else {}
+    )
+    np.testing.assert_array_equal(unprompted["cloud"], run["cloud"])
