@@ -16,15 +16,14 @@ from mizzle.errors import SettingsError
 from mizzle.execution.workers import Workers
 
 MAX_PAIRS = 2**28
-# Numbers in the table of a block of analyses. On a CPU they stay in the cache.
-_BLOCK = {"cpu": 2**17}
-_BLOCK_ELSEWHERE = 2**26
+# Numbers in the table of a block of analyses. On a CPU each thread's stay in its cache.
+_BLOCK_A_THREAD, _BLOCK_ELSEWHERE = 2**17, 2**27
 # Pairs of an analysis and an observation in a region.
 _REGION_PAIRS = {"cpu": 2**18}
 _REGION_PAIRS_ELSEWHERE = 2**22
-# On grids of more points than this, analyses are a quarter of a half-width apart.
+# On grids of more points than this, analyses are a third of a half-width apart.
 _MOST_POINTS_ANALYSED_SINGLY = 4096
-_ANALYSES_A_HALF_WIDTH = 4
+_ANALYSES_A_HALF_WIDTH = 3
 
 
 @dataclass(frozen=True)
@@ -147,7 +146,8 @@ class Domains:
         # Padding takes a row's first observation, so that the region needs no other.
         used, targets = _compacted(np.where(near.tapers > 0, near.targets, near.targets[:, :1]))
         moved, columns = _compacted(columns)
-        room = _BLOCK.get(like.device.type, _BLOCK_ELSEWHERE) // len(like)
+        threads = torch.get_num_threads() if self.workers.client is None else 1
+        room = (_BLOCK_A_THREAD * threads if like.is_cpu else _BLOCK_ELSEWHERE) // len(like)
         counts = np.count_nonzero(near.tapers, axis=1)
         # Analyses of like size share a block, so that little of it is padding.
         order, blocks = np.argsort(-counts, kind="stable"), []

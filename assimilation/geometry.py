@@ -20,7 +20,7 @@ Length: TypeAlias = float | str
 
 EARTH_RADIUS = 6.371e6
 _LAYER_NAMES = ("layer", "pressure", "sigma", "bottom_top")
-_MOST_CENTRES = 2**16
+_FEWEST_CENTRES, _MOST_CENTRES = 64, 2**16
 
 
 def gaspari_cohn(distance: ArrayLike) -> Floats:
@@ -173,11 +173,16 @@ class Space:
         placed, unplaced = np.flatnonzero(~anywhere), np.flatnonzero(anywhere)
         searched = tree(targets[placed])
         lost = np.asarray(np.isnan(centres[:, :-1]).any(1))
-        start, size = 0, min(max(batch // max(len(targets), 1), 64), _MOST_CENTRES)
+        start, size = 0, min(max(batch // max(len(targets), 1), _FEWEST_CENTRES), _MOST_CENTRES)
         while start < len(centres):
             chunk = np.arange(start, min(start + size, len(centres)))
             found, everywhere = chunk[~lost[chunk]], chunk[lost[chunk]]
-            near = tree(centres[found]).sparse_distance_matrix(searched, 2.0, output_type="ndarray")
+            own = tree(centres[found])
+            # After an empty stretch the chunk is long, and may run into a crowd.
+            if len(chunk) > _FEWEST_CENTRES and own.count_neighbors(searched, 2.0) > 4 * batch:
+                size = len(chunk) // 4
+                continue
+            near = own.sparse_distance_matrix(searched, 2.0, output_type="ndarray")
             pairs: Any = (
                 (found[near["i"]], placed[near["j"]], gaspari_cohn(near["v"])),
                 _all_pairs(chunk, unplaced),

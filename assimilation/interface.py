@@ -16,7 +16,7 @@ from mizzle.assimilation.method import Method
 from mizzle.assimilation.noise import Uncertainty
 from mizzle.assimilation.observed import Errors, Observations
 from mizzle.assimilation.run import Run
-from mizzle.assimilation.storing import InMemory, opened_store
+from mizzle.assimilation.storing import InMemory, discard_unfinished, opened_store
 from mizzle.assimilation.timing import Clock, as_times
 from mizzle.assimilation.twin import Twin
 from mizzle.dynamics.base import Dynamics
@@ -79,6 +79,8 @@ def assimilate(
     key = journal.key
     if output is not None and check_writable(output) == journal.path:
         raise SettingsError("The output and the checkpoint need different names.")
+    if output is not None and journal.path is not None:
+        discard_unfinished(check_writable(output))
     experiment = Experiment(
         dynamics=dynamics,
         observations=observations,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from pydantic import Field, field_validator
+from pydantic import Field, field_serializer, field_validator
 from torch import Tensor
 
 from mizzle.assimilation.forecasting import Forecaster
@@ -130,3 +130,7 @@ class EnsembleKalman(Method):
         if value is None or isinstance(value, int | float):
             return Multiplicative(factor=1.0 if value is None else value)
         return Inflation.named(value) if isinstance(value, str | dict) else value
+
+    @field_serializer("inflation")
+    def _with_its_name(self, inflation: Inflation) -> dict[str, Any]:
+        return {"name": inflation.name, **inflation.model_dump()}

@@ -48,9 +48,10 @@ def blown_up(
     While every variable stays within its safe size there is no need to look. Those sizes are
     returned too.
     """
-    fields = system.state_of(forecast).values()
+    ranges = map(torch.aminmax, system.state_of(forecast).values())
     if safe_sizes and all(
-        float(field.abs().max()) <= size for field, size in zip(fields, safe_sizes, strict=True)
+        -size <= float(low) and float(high) <= size
+        for (low, high), size in zip(ranges, safe_sizes, strict=True)
     ):
         return None, safe_sizes
     peaks = _peaks(system, forecast)

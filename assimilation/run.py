@@ -46,7 +46,7 @@ class Run:
         self.system, self.schedule = self.forecaster.system, self.forecaster.schedule
         if leads and not self.schedule.interval:
             raise SettingsError("Leads count cycles, but there is only one analysis.")
-        self.key, self.keep_members = key, keep_members
+        self.key, self.keep_members, self.model_error = key, keep_members, experiment.model_error
         self.dtype = str(PLACEMENT.get().dtype).removeprefix("torch.")
         # The analysis from which to forecast, or at first the initial ensemble.
         self.latest, self.truth = experiment.begin(self.forecaster, key)
@@ -74,8 +74,10 @@ class Run:
         return {
             "title": f"Assimilation into {type(system.dynamics).__name__}",
             "method": self.method.name,
-            "settings": self.method.model_dump_json(serialize_as_any=True),
+            "settings": self.method.model_dump_json(),
             "parameters": json.dumps(fixed),
+            "background_check": self.cycler.threshold,
+            "model_error": repr(self.model_error),
             "seed": self.key.seed,
             "dtype": self.dtype,
             "device": str(PLACEMENT.get().device),
@@ -146,7 +148,7 @@ class Run:
         places = [source.instrument.entries for source in self.schedule.sources]
         runs = self.forecaster.through(self.latest[:2], range(min(2, len(self.schedule))))
         sizes = [part.square().sum(1) for part in itertools.chain([self.latest], *runs)]
-        options = (self.cycler.threshold, self.leads.leads, self.keep_members, dict(self.method))
+        options = (self.leads.leads, self.keep_members, dict(self.method))
         return {
             "settings": digest(self.about | {"device": None}, options),
             "data": digest(marks, places, self.schedule.edges),

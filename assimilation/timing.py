@@ -19,7 +19,12 @@ def time_of(data: xr.DataArray | xr.Dataset) -> xr.DataArray | None:
     claimed = [name for name, axis in data.coords.items() if claims_time(name, axis)]
     dated = [name for name, axis in data.coords.items() if holds_dates(axis)]
     # Beside valid_time, `time` is when a forecast was issued.
-    for names in ([n for n in claimed if n == "valid_time"], claimed, dated):
+    for names in (
+        [n for n in claimed if n == "valid_time"],
+        claimed,
+        dated,
+        [n for n in data.coords if n == "year"],
+    ):
         if names:
             return data["time" if "time" in names else names[0]]
     return None

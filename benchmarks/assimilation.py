@@ -144,22 +144,18 @@ def speed(python):
 
 
 def size():
-    cycle_seconds("letkf", 4000, 20, 1.04, 2)
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+    counts = (4000, 40_000, 400_000)
+    rounds = [[cycle_seconds("letkf", count, 20, 1.04, 5) for count in counts] for _ in range(3)]
+    best = np.min(rounds, 0)
     print("| Variables | Members | Seconds a cycle | Growth | Peak GB |\n" + "|---" * 5 + "|")
-    last = None
-    for count, members, cycles in (
-        (4000, 20, 10),
-        (40_000, 20, 10),
-        (400_000, 20, 10),
-        (10**6, 40, 2),
-    ):
-        seconds = min(
-            cycle_seconds("letkf", count, members, 1.04, cycles)
-            for _ in range(1 + 2 * (count < 10**5))
-        )
-        growth = f"{seconds / last:.1f}" if last and members == 20 else ""
-        peak, last = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, seconds
-        print(f"| {count:,} | {members} | {seconds:.3g} | {growth} | {peak:.2f} |", flush=True)
+    for index, count in enumerate(counts):
+        growth = f"{best[index] / best[index - 1]:.1f}" if index else ""
+        print(f"| {count:,} | 20 | {best[index]:.3g} | {growth} | |", flush=True)
+    seconds = cycle_seconds("letkf", 10**6, 40, "adaptive", 2)
+    print(f"| 1,000,000 | 40 | {seconds:.3g} | | {peak():.2f} |")
 
 
 def workers():

@@ -1,4 +1,4 @@
-"""A large LETKF: 200,000 variables of Lorenz-96, 64 members, and 60 observations to each site."""
+"""A large LETKF: 60,000 variables of Lorenz-96, 64 members, and 60 observations to each site."""
 
 import numpy as np
 import xarray as xr
@@ -7,7 +7,7 @@ import mizzle as mz
 from mizzle import assimilation as da
 from mizzle.models import Lorenz96
 
-SIZE, MEMBERS, CYCLES = 200_000, 64, 8
+SIZE, MEMBERS, CYCLES = 60_000, 64, 30
 
 
 def prepare(device: str):
