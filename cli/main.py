@@ -118,12 +118,10 @@ def _run(work: ModuleType, run_file: Any, output: Path, *, progress: bool) -> No
     path = Path(run_file.checkpoint.path or output.with_name(f"{output.stem}.checkpoint.nc"))
     if path.resolve() == output.resolve():
         raise SettingsError(f"{output} cannot be both the output and the checkpoint.")
-    checkpoint = Checkpoint(path=path, every=run_file.checkpoint.every, keep=False)
+    options = repr(getattr(getattr(run_file, "model", None), "options", None))
+    checkpoint = Checkpoint(path=path, every=run_file.checkpoint.every, keep=False, label=options)
     with stopping_on_sigterm(), run_file.cluster.open(run_file.device) as client:
-        how = {"client": client, "checkpoint": checkpoint}
-        if work.run.__code__.co_kwonlyargcount == 1:
-            how = {}
-        work.run(run_file, output, progress=progress, **how)
+        work.run(run_file, output, progress=progress, client=client, checkpoint=checkpoint)
     path.expanduser().unlink(missing_ok=True)
 
 

@@ -26,5 +26,5 @@ class SweepTable(Settings):
         method: Method,
         **options: Any,
     ) -> xr.DataTree:
-        data = observations.open(lazy=True)
+        data = observations.model_copy(update={"lazy": True}).open()
         return mz.sweep(build, data, self.dim, method, kept_draws=self.kept_draws, **options)

@@ -2,6 +2,7 @@ from .advection.calibration import cloud_advection as cloud_advection
 from .advection.dynamics import CloudAdvection as CloudAdvection
 from .advection.nowcast import nowcast as nowcast
 from .advection.synthetic import make_cloud_sequence as make_cloud_sequence
+from .advection.wind_draws import wind_maps as wind_maps
 from .advection.wind_dynamics import WindFieldAdvection as WindFieldAdvection
 from .advection.wind_field import wind_field as wind_field
 from .barotropic.dynamics import BarotropicVorticity as BarotropicVorticity

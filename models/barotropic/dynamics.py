@@ -161,7 +161,7 @@ class BarotropicVorticity(SpectralDynamics):
             {"vorticity": (speed * _jets(self._sphere, speed) + eddies) / RADIUS}
         )
 
-    def stability_limit(self, state: State, params: State) -> tuple[float, str] | None:
+    def stability_limit(self, state: State, params: State, time: float) -> tuple[float, str] | None:
         winds = self.diagnose(state, params, 0.0)
         speed = float(torch.hypot(winds["u"], winds["v"]).max())
         rotation, shortest = abs(float(params["rotation"])), self._sphere.truncation

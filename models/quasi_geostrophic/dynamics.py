@@ -175,7 +175,7 @@ class QuasiGeostrophic(SpectralDynamics):
         state = {"q": torch.stack([q, q])}
         return state | ({"cloud": torch.zeros_like(q)} if self.cloud else {})
 
-    def stability_limit(self, state: State, params: State) -> tuple[float, str] | None:
+    def stability_limit(self, state: State, params: State, time: float) -> tuple[float, str] | None:
         p = {name: float(value) for name, value in params.items()}
         coefficients, dx = self.coefficients(params), self._plane.spacing[1]
         _, u, v = self._flow(view_as_real(self._plane.analyse(state["q"])), coefficients)

@@ -46,7 +46,14 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("name", [name for name, run in SHIPPED.items() if "simulation" in run])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, run in SHIPPED.items()
+        if "duration" in run.get("simulation", {}) and "design" not in run
+    ],
+)
 def test_each_shipped_run_file_runs(name):
     every = SHIPPED[name]["simulation"]["every"]
     result = mizzle(

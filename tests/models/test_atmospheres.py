@@ -182,7 +182,7 @@ def test_an_unstable_step_is_refused_with_one_that_works(case):
 
 def test_a_step_at_the_limit_is_stable_and_one_well_past_it_is_not(case):
     model, _, start = case
-    limit, _ = model.stability_limit(start, model.complete({}))
+    limit, _ = model.stability_limit(start, model.complete({}), 0.0)
     name = next(iter(model.variables))
     inside, outside = (
         with_step(model, dt).advance(start, {}, 0, 300 * dt)[name] for dt in (limit, 4 * limit)

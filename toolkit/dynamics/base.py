@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 import xarray as xr
@@ -12,13 +13,14 @@ from torch import Tensor
 
 from mizzle.dynamics.declarations import Parameter, State, Variable
 from mizzle.dynamics.grid import Grid
+from mizzle.dynamics.inputs import checked_fields
 from mizzle.dynamics.marching import NoiseSource, march_through
 from mizzle.dynamics.one_state import OneAtATime, Plans
 from mizzle.errors import DataError, ModelError, choices, listing
 from mizzle.execution.tensors import Value, as_tensor
 from mizzle.program.primitives import sample
 
-__all__ = ["Dynamics", "NoiseSource", "Parameter", "State", "Variable"]
+__all__ = ["Dynamics", "NoiseSource", "Parameter", "State", "Variable", "require_dynamics"]
 
 
 class Dynamics(abc.ABC):
@@ -62,9 +64,13 @@ class Dynamics(abc.ABC):
 
     def initial_state(self, params: State, generator: torch.Generator) -> State:
         """One plausible state to start from."""
+        return {name: as_tensor(values) for name, values in self._declared_start.items()}
+
+    @cached_property
+    def _declared_start(self) -> dict[str, Any]:
+        declared = {name: variable.initial for name, variable in self.variables.items()}
         return {
-            name: as_tensor(variable.initial).expand(self.shape(name))
-            for name, variable in self.variables.items()
+            name: field.data for name, field in checked_fields(self, declared, whole=True).items()
         }
 
     def state_from(self, data: xr.Dataset) -> dict[str, xr.DataArray]:
@@ -77,7 +83,7 @@ class Dynamics(abc.ABC):
             )
         return state
 
-    def stability_limit(self, state: State, params: State) -> tuple[float, str] | None:
+    def stability_limit(self, state: State, params: State, time: float) -> tuple[float, str] | None:
         """The longest step that is stable from this one state, and what sets it."""
         return None
 
@@ -152,7 +158,9 @@ class Dynamics(abc.ABC):
         """Inside a model: a site for each named parameter, or for all, with its declared prior."""
         self.check_names(names, self.parameters, "parameter")
         chosen = {name: self.parameters[name] for name in names or self.parameters}
-        return {name: sample(name, p.prior, units=p.units) for name, p in chosen.items()}
+        return {
+            name: _within(sample(name, p.prior, units=p.units), p) for name, p in chosen.items()
+        }
 
     @property
     def fields(self) -> dict[str, Variable]:
@@ -186,6 +194,20 @@ class Dynamics(abc.ABC):
         except RuntimeError:
             raise ModelError(f"The state and parameters differ in their batch: {shapes}.") from None
 
+    def check_declarations(self) -> None:
+        """Refuse what is easily got wrong on a class."""
+        name = type(self).__name__
+        if not getattr(self, "variables", None):
+            raise ModelError(f"{name} declares no `variables`.")
+        if isinstance(self.noisy, str):
+            raise ModelError(f"{name}.noisy must be a tuple of names, as in ({self.noisy!r},).")
+        self.check_names(self.noisy, self.variables, "variable")
+        declared = any(
+            "noisy" in vars(owner) for owner in (self, *type(self).__mro__) if owner is not Dynamics
+        )
+        if type(self).noise_amplitude is not Dynamics.noise_amplitude and not declared:
+            raise ModelError(f"{name} has a noise_amplitude, but `noisy` names no variable for it.")
+
     def check_names(self, names: Iterable[str], known: Mapping[str, object], kind: str) -> None:
         for name in names:
             if name not in known:
@@ -205,6 +227,20 @@ class Dynamics(abc.ABC):
                     f"the grid's {shape}."
                 )
         return tensors
+
+
+def require_dynamics(dynamics: object, caller: str) -> None:
+    if not isinstance(dynamics, Dynamics):
+        raise ModelError(f"{caller} takes an instance of mz.Dynamics, not {dynamics!r}.")
+    dynamics.check_declarations()
+
+
+def _within(value: Tensor, parameter: Parameter) -> Tensor:
+    """NaN, which rejects the draw, where a prior that replaced the declared one passes a bound."""
+    low, high = parameter.bounds
+    if math.isinf(low) and math.isinf(high):
+        return value
+    return torch.where(value == value.clamp(low, high), value, math.nan)
 
 
 def _stack(tensors: list[Tensor]) -> Tensor:

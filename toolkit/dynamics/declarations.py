@@ -8,15 +8,18 @@ from typing import TypeAlias
 from torch import Tensor
 
 from mizzle.dist.base import Distribution
+from mizzle.dist.bounded import Truncated
 from mizzle.errors import ModelError
-from mizzle.execution.tensors import Value
+from mizzle.execution.tensors import Value, as_tensor
 
 State: TypeAlias = Mapping[str, Tensor]
+# The share of a prior that may lie out of bounds, to be rejected draw by draw.
+_NEGLIGIBLE = 1e-6
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """A constant of the physics."""
+    """A constant of the physics. Its prior is cut off at its bounds."""
 
     meaning: str
     units: str
@@ -28,6 +31,14 @@ class Parameter:
         if not isinstance(self.prior, Distribution):
             raise ModelError(f"The prior of {self.meaning!r} must come from mizzle.dist.")
         self.check(f"The default of {self.meaning!r}", self.default)
+        low, high = (bound if math.isfinite(bound) else None for bound in self.bounds)
+        if (low, high) != (None, None) and self.prior.has_cdf and not self.prior.event_dim:
+            support = self.prior.support
+            lowest = max(self.bounds[0], float(getattr(support, "lower_bound", -math.inf)))
+            highest = min(self.bounds[1], float(getattr(support, "upper_bound", math.inf)))
+            below, above = self.prior.for_this_run().log_tails(as_tensor([lowest, highest]))
+            if below[0].exp() + above[1].exp() > _NEGLIGIBLE:
+                object.__setattr__(self, "prior", Truncated(self.prior, low, high))
 
     def check(self, name: str, value: float) -> None:
         low, high = self.bounds

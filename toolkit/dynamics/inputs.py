@@ -3,17 +3,21 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
-from mizzle.dynamics.base import Dynamics, State
+from mizzle.dynamics.declarations import State
 from mizzle.errors import DataError, ModelError, SettingsError, listing
 from mizzle.execution.tensors import Value, as_floats, as_tensor
 from mizzle.io.units import convert
 from mizzle.program.labels import Axes
+
+if TYPE_CHECKING:
+    from mizzle.dynamics.base import Dynamics
 
 Labelled = Mapping[str, Value] | xr.Dataset
 
@@ -29,7 +33,7 @@ class Batch:
 
     @classmethod
     def of(
-        cls, dynamics: Dynamics, initial: Labelled | None, params: Labelled, members: int | None
+        cls, dynamics: "Dynamics", initial: Labelled | None, params: Labelled, members: int | None
     ) -> "Batch":
         values = checked_parameters(dynamics, params)
         fields = None if initial is None else checked_fields(dynamics, initial, whole=True)
@@ -62,7 +66,7 @@ class Batch:
     def parameter_tensors(self) -> State:
         return {name: self._flat(value, ()) for name, value in self.params.items()}
 
-    def initial_tensors(self, dynamics: Dynamics, generator: torch.Generator) -> State:
+    def initial_tensors(self, dynamics: "Dynamics", generator: torch.Generator) -> State:
         if self.initial is not None:
             return {
                 name: self._flat(field, dynamics.variables[name].dims)
@@ -87,7 +91,7 @@ def row(params: State, index: int | slice) -> State:
     return {name: value[index] if value.ndim else value for name, value in params.items()}
 
 
-def checked_parameters(dynamics: Dynamics, params: Labelled) -> dict[str, xr.DataArray]:
+def checked_parameters(dynamics: "Dynamics", params: Labelled) -> dict[str, xr.DataArray]:
     """Every parameter, in its own units and bounds. A plain list runs along "member"."""
     dynamics.check_names(map(str, params), dynamics.parameters, "parameter")
     values = {}
@@ -102,7 +106,9 @@ def checked_parameters(dynamics: Dynamics, params: Labelled) -> dict[str, xr.Dat
     return values
 
 
-def checked_fields(dynamics: Dynamics, fields: Labelled, *, whole: bool) -> dict[str, xr.DataArray]:
+def checked_fields(
+    dynamics: "Dynamics", fields: Labelled, *, whole: bool
+) -> dict[str, xr.DataArray]:
     """The state's variables in `fields`, on the model's grid and in its units, batch axes first."""
     if not isinstance(fields, xr.Dataset):
         dynamics.check_names(fields, dynamics.variables, "variable")

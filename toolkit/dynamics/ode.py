@@ -44,15 +44,16 @@ class ODE(Dynamics):
         return SCHEMES[self.scheme].step(lambda s, t: tendency(s, params, t), state, time, dt)
 
     def _checked_tendency(self, state: State, params: State, time: float) -> State:
-        rates = self.tendency(state, params, time)
+        # Copies, so that a boundary value set in place spoils no other stage.
+        rates = self.tendency({name: value.clone() for name, value in state.items()}, params, time)
         if not isinstance(rates, Mapping) or rates.keys() != state.keys():
             raise ModelError(
                 f"{type(self).__name__}.tendency must return a dictionary of {listing(state)}."
             )
         return {name: as_tensor(rate) for name, rate in rates.items()}
 
-    def stability_limit(self, state: State, params: State) -> tuple[float, str] | None:
-        """From the fastest modes of the equations, linearised about `state` at time 0."""
+    def stability_limit(self, state: State, params: State, time: float) -> tuple[float, str] | None:
+        """From the fastest modes of the equations, linearised about `state`."""
         exact = Placement(device=next(iter(state.values())).device)
         state = {name: as_tensor(value, exact) for name, value in state.items()}
         params = {name: as_tensor(value, exact) for name, value in params.items()}
@@ -66,7 +67,7 @@ class ODE(Dynamics):
                 for (name, value), part in zip(state.items(), change.split(sizes), strict=True)
             }
             with Guard(exact, lenient=True):
-                rates = self._checked_tendency(moved, params, 0.0)
+                rates = self._checked_tendency(moved, params, time)
                 parts = [(rates[n] / scales[n]).expand(v.shape).flatten() for n, v in state.items()]
             return torch.cat(parts).as_subclass(Tensor)
 

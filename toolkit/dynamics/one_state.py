@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import torch
 
 from mizzle.dynamics.declarations import State, Variable
-from mizzle.errors import ModelError, listing
+from mizzle.errors import GradientError, ModelError, listing
 from mizzle.execution.batching import Executor, Rows
 from mizzle.execution.tensors import PLACEMENT, Placement, as_tensor
 
@@ -66,18 +66,36 @@ class OneAtATime:
                 )
 
         def one(row: Rows) -> Rows:
-            parts = ({name: row[f"{i}{name}"] for name in group} for i, group in enumerate(groups))
+            # Copies, so that `x -= change` in the model spoils no state that is kept.
+            parts = (
+                {name: row[f"{i}{name}"].clone() for name in group}
+                for i, group in enumerate(groups)
+            )
             return self._checked(function.__name__, function(*parts), declared)
 
-        if (key := (function.__name__, placement)) not in self.plans:
+        def plan() -> Executor:
             first = {k: (v[0] if batch else v).detach() for k, v in rows.items()}
             pair = {name: torch.stack([value, value]) for name, value in first.items()}
-            self.plans[key] = Executor.plan(one, pair, placement)
-        executor = self.plans[key]
-        if not batch and executor.mode == "plain":
-            return one(rows)
-        rows = rows if batch else {name: value[None] for name, value in rows.items()}
-        results = executor.rows(one, rows, count)
+            return Executor.plan(one, pair, placement)
+
+        def run(executor: Executor) -> Rows:
+            if not batch and executor.mode == "plain":
+                return one(rows)
+            return executor.rows(
+                one, rows if batch else {k: v[None] for k, v in rows.items()}, count
+            )
+
+        if (key := (function.__name__, placement)) not in self.plans:
+            self.plans[key] = plan()
+        try:
+            results = run(self.plans[key])
+        except (RuntimeError, TypeError, GradientError):
+            # The model may only now have reached a line that needs another mode.
+            if (other := plan()).mode == self.plans[key].mode:
+                raise
+            self.plans[key], results = other, run(other)
+        if results and not batch and self.plans[key].mode == "plain":
+            return results
         return {
             name: results[name].reshape((*batch, *dynamics.shape(name)))
             if results

@@ -1,18 +1,20 @@
 """Recording a batch of runs, in stretches that can be saved and blocks that workers can take."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mizzle.dynamics.base import Dynamics, State
 from mizzle.dynamics.inputs import row
 from mizzle.dynamics.marching import Leg, legs_between
-from mizzle.dynamics.stability import Trial, instability, magnitudes
+from mizzle.dynamics.stability import Trial, instability, magnitudes, require_pure
 from mizzle.execution.driver import drive
 from mizzle.execution.progress import Progress, Status
 from mizzle.execution.random import Key
@@ -24,7 +26,7 @@ _STEPS_A_STRETCH = 500
 _BLOCK_BYTES, _GPU_BLOCK_BYTES, _MOST_BLOCKS = 2**17, 2**25, 256
 # In a batch, runs that end this many times larger than most are checked for instability.
 _SUSPECT = 10
-_RUNS_CHECKED_FIRST = 4
+_MOST_RUNS_CHECKED_FIRST = 64
 
 
 class _Stop(NamedTuple):
@@ -64,9 +66,14 @@ class Recording:
         """The fields, and which runs failed. Refuses if they all did."""
         dynamics, legs = self.dynamics, legs_between(self.times, self.dynamics.dt)
         dt = max((leg.dt for leg in legs), default=0.0)
-        firsts = range(min(math.prod(self._batch), _RUNS_CHECKED_FIRST))
-        if all(causes := [self._instability(self.start, index, dt) for index in firsts]):
-            self._trial(dt, key).refuse(str(causes[0]), self.times[0])
+        if legs:
+            first = self._one(0)
+            require_pure(dynamics, first.start, first.params, self.times[0], dt)
+        if (runs := math.prod(self._batch)) <= _MOST_RUNS_CHECKED_FIRST and all(
+            cause := self._instability(self.start, index, self.times[0], dt)
+            for index in reversed(range(runs))
+        ):
+            self._trial(dt, key).refuse(str(cause), self.times[0])
 
         count, options = len(self.times) - self.skipped, self.placement.options
         history = {
@@ -74,8 +81,8 @@ class Recording:
             for name in self.names
         }
         if not self.skipped:
-            first = dynamics.observe(self.start, self.params, self.times[0], self.names)
-            for name, value in first.items():
+            fields = dynamics.observe(self.start, self.params, self.times[0], self.names)
+            for name, value in fields.items():
                 history[name][0] = value
         fields = {name: values[: 1 - self.skipped] for name, values in history.items()}
         workers.share(dynamics)
@@ -90,6 +97,17 @@ class Recording:
     @property
     def _batch(self) -> tuple[int, ...]:
         return self.dynamics.batch_shape(self.start, self.params)
+
+    def probe(self, state: State, times: Iterable[float]) -> NDArray[np.float64]:
+        """A few numbers that tell `state`, and a step from it at each time, from others."""
+        one, legs = replace(self, start=state)._one(0), legs_between(self.times, self.dynamics.dt)
+        dt = min((leg.dt for leg in legs), default=0.0)
+        ends = (self.dynamics.advance(one.start, one.params, t, t + dt, noise=0) for t in times)
+        sums = []
+        for value in (value for fields in (state, *ends) for value in fields.values()):
+            flat = value.flatten().nan_to_num().cpu().numpy()
+            sums += [flat @ flat, np.square(np.linalg.norm(flat) + flat @ _weights(len(flat)))]
+        return np.array(sums, flat.dtype)
 
     def _stretches(self, legs: list[Leg]) -> Iterator[list[_Stop]]:
         stops, steps = [_Stop(self.times[0], False)], 0
@@ -156,17 +174,17 @@ class Recording:
         failed = sizes.isnan().any(1)
         suspects = (sizes > _SUSPECT * sizes.nanmedian(0).values).any(1)
         typical = int(sizes.sum(1).nanmedian(0).indices)
-        if cause := self._instability(end, typical, dt):
+        if cause := self._instability(end, typical, self.times[-1], dt):
             suspects = ~failed
         for index in suspects.nonzero()[:, 0].tolist():
-            failed[index] = self._instability(end, index, dt) is not None
+            failed[index] = self._instability(end, index, self.times[-1], dt) is not None
         if failed.all():
             self._trial(dt, key).refuse(str(cause), self.times[-1])
         return failed.view(self._batch)
 
-    def _instability(self, state: State, index: int, dt: float) -> str | None:
+    def _instability(self, state: State, index: int, time: float, dt: float) -> str | None:
         one = replace(self, start=state)._one(index)
-        return instability(self.dynamics, one.start, one.params, dt)
+        return instability(self.dynamics, one.start, one.params, time, dt)
 
     def _one(self, index: int) -> "Recording":
         if not self._batch:
@@ -178,6 +196,11 @@ class Recording:
         one, generator = self._one(0), key.generator(self.placement.device)
         first, last = self.times[0], self.times[-1]
         return Trial(self.dynamics, one.start, one.params, first, last, dt, generator)
+
+
+def _weights(count: int) -> NDArray[np.float64]:
+    """Uneven, and short enough that no state's product with them can cancel its norm."""
+    return np.sin(np.arange(1, count + 1) ** 1.5) / math.sqrt(4 * count)
 
 
 def _run_stretch(

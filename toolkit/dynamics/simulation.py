@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,11 +12,12 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from mizzle.dynamics.base import Dynamics, State
+from mizzle.dynamics.base import Dynamics, State, require_dynamics
 from mizzle.dynamics.clock import model_times, time_axis
-from mizzle.dynamics.inputs import Batch, Labelled, row
+from mizzle.dynamics.inputs import Batch, Labelled
+from mizzle.dynamics.marching import legs_between
 from mizzle.dynamics.recording import Recording
-from mizzle.errors import ModelError, SettingsError
+from mizzle.errors import SettingsError
 from mizzle.execution.checkpoints import CheckpointLike, Journal
 from mizzle.execution.digest import digest
 from mizzle.execution.progress import Progress
@@ -26,6 +28,9 @@ from mizzle.program.tracing import MAX_RESULT_BYTES
 
 if TYPE_CHECKING:
     from distributed import Client
+
+# A checkpoint knows the equations by single steps, at times throughout the run.
+_STEPS_A_PROBE, _MOST_PROBES = 20, 64
 
 logger = logging.getLogger(__name__)
 
@@ -53,10 +58,9 @@ def simulate(
     defaults. Further dimensions of either, and `members`, make a batch of runs, in which one that
     blows up is NaN and marked in `failed`. `client` and `checkpoint` are as for `mz.infer`.
     """
-    if not isinstance(dynamics, Dynamics):
-        raise ModelError(f"simulate takes an instance of mz.Dynamics, not {dynamics!r}.")
-    if not 0 <= spin_up < math.inf:
-        raise SettingsError(f"spin_up is a length of time, so it cannot be {spin_up!r}.")
+    require_dynamics(dynamics, "simulate")
+    if not (isinstance(spin_up, Real) and 0 <= float(spin_up) < math.inf):
+        raise SettingsError(f"spin_up is a number in the model's units of time, not {spin_up!r}.")
     names = [variables] if isinstance(variables, str) else list(variables or dynamics.fields)
     dynamics.check_names(names, dynamics.fields, "variable")
     journal, placement = Journal(checkpoint, seed), Placement.parse(dtype, device)
@@ -99,20 +103,17 @@ def simulate(
 
 
 def _identity(run: Recording) -> dict[str, Any]:
-    dynamics = run.dynamics
-    first = {n: v[(0,) * (v.ndim - len(dynamics.shape(n)))] for n, v in run.start.items()}
-    start, params = run.times[0], row(run.params, 0)
-    end = dynamics.advance(first, params, start, start + (dynamics.dt or 1.0), noise=0)
+    dynamics, legs = run.dynamics, legs_between(run.times, run.dynamics.dt)
+    count = min(max(sum(leg.steps for leg in legs) // _STEPS_A_PROBE, 2), _MOST_PROBES)
+    times = np.linspace(run.times[0], run.times[-1] - legs[-1].dt, count).tolist() if legs else []
+    probes = run.probe(run.start, times)
+    arrays = np.ndarray | xr.DataArray | xr.Dataset
+    inputs = {k: v for k, v in vars(dynamics).items() if isinstance(v, arrays) and k[0] != "_"}
     return {
         "settings": digest(np.array(run.times), run.names, dynamics.dt, run.placement),
         "parameters": digest(run.params),
-        "equations or initial state": np.array(
-            [
-                float(value.nan_to_num().square().sum())
-                for s in (run.start, end)
-                for value in s.values()
-            ]
-        ),
+        "equations or initial state": probes,
+        "inputs": digest(inputs),
     }
 
 

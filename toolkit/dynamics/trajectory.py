@@ -6,23 +6,25 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
+from torch import Tensor
 
 from mizzle import dist
-from mizzle.dynamics.base import Dynamics
+from mizzle.dynamics.base import Dynamics, require_dynamics
 from mizzle.dynamics.clock import model_times
 from mizzle.dynamics.inputs import checked_fields, checked_parameters
+from mizzle.dynamics.stability import step_problems
 from mizzle.errors import DataError, ModelError, SettingsError, choices, listing
 from mizzle.execution.tensors import Value, as_floats
 from mizzle.io.units import convert
 from mizzle.program.primitives import sample
-from mizzle.program.run import Model
+from mizzle.program.run import Model, current_run
 
 Uncertain: TypeAlias = Value | dist.Distribution
 
 
 def trajectory_model(
     dynamics: Dynamics,
-    observations: xr.Dataset,
+    observations: xr.Dataset | xr.DataArray,
     *,
     initial: Mapping[str, Uncertain] | xr.Dataset | None = None,
     unknown: Sequence[str] | None = None,
@@ -36,6 +38,11 @@ def trajectory_model(
     fitted if it is observed. `error` gives each observed field a deviation or a prior for one, and
     is fitted by default.
     """
+    require_dynamics(dynamics, "trajectory_model")
+    if isinstance(observations, xr.DataArray) and observations.name is not None:
+        observations = observations.to_dataset()
+    if not isinstance(observations, xr.Dataset):
+        raise DataError("The observations must be a Dataset, or a DataArray with a name.")
     if dynamics.noisy:
         raise ModelError(
             f"{type(dynamics).__name__} is stochastic, so one run need not follow the data. "
@@ -50,7 +57,7 @@ def trajectory_model(
         raise SettingsError(f"These parameters are both fixed and unknown: {listing(both)}.")
     values = {name: float(value) for name, value in checked_parameters(dynamics, fixed).items()}
     starts = _starts(dynamics, {} if initial is None else initial, observed)
-    errors = _errors(error, observed)
+    errors = _errors(error, observed, observations)
     axes = {
         name: {d: dynamics.grid.coords[d] for d in v.dims} for name, v in dynamics.fields.items()
     }
@@ -64,7 +71,17 @@ def trajectory_model(
         is_prior = isinstance(value, dist.Distribution)
         return sample(site, value, dims=dims or None, units=units) if is_prior else value
 
+    def review(draw: Mapping[str, Tensor]) -> list[str]:
+        """A step that is too long gives a good fit to the wrong equations."""
+        drawn = dynamics.complete(values | {name: draw.get(name, values[name]) for name in names})
+        start = {name: draw.get(f"initial_{name}", value) for name, value in starts.items()}
+        scales = {name: draw.get(f"{name}_error", value) for name, value in errors.items()}
+        if any(isinstance(v, dist.Distribution) for v in (*start.values(), *scales.values())):
+            return []  # They were conditioned, so the draw does not have them.
+        return step_problems(dynamics, start, drawn, clock, scales)
+
     def model() -> None:
+        current_run().context.reviews[model] = review
         drawn = values | (dynamics.sample_parameters(*names) if names else {})
         start = {n: resolve(f"initial_{n}", v, axes[n], units[n]) for n, v in starts.items()}
         scales = {n: resolve(f"{n}_error", v, None, units[n]) for n, v in errors.items()}
@@ -148,9 +165,13 @@ def _prior_of_start(dynamics: Dynamics, name: str, observed: xr.DataArray) -> di
 
 
 def _errors(
-    error: Mapping[str, Uncertain] | float | None, observed: Mapping[str, xr.DataArray]
+    error: Mapping[str, Uncertain] | float | None,
+    observed: Mapping[str, xr.DataArray],
+    unsorted: xr.Dataset,
 ) -> dict[str, Any]:
-    given = error if isinstance(error, Mapping) else dict.fromkeys(observed, error)
+    given: dict[str, Any] = (
+        dict(error) if isinstance(error, Mapping) else dict.fromkeys(observed, error)
+    )
     for name, value in given.items():
         if name not in observed:
             raise SettingsError(
@@ -160,6 +181,10 @@ def _errors(
             value is None or isinstance(value, dist.Distribution) or np.all(as_floats(value) > 0)
         ):
             raise SettingsError(f"The error of {name!r} must be positive, not {value!r}.")
+        if np.ndim(value) and not isinstance(value, xr.DataArray):
+            if np.shape(value) != unsorted[name].shape:
+                raise SettingsError(f"The error of {name!r} needs its shape, or labels of its own.")
+            given[name] = xr.DataArray(value, unsorted[name].coords, unsorted[name].dims)
     return {
         name: dist.LogNormal(math.log(_spread(array) / 10), 2.0)
         if given.get(name) is None

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from mizzle.errors import DataError, SettingsError
@@ -27,6 +28,7 @@ from mizzle.settings import Settings
 S = TypeVar("S")
 # Writing takes at most about this share of a run's time.
 _WRITING_SHARE = 0.05
+_STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +42,8 @@ class Checkpoint(Settings):
     path: Path
     every: float = Field(default=60.0, ge=0)
     keep: bool = True
+    # Any text that a run must share with this one to take the file up.
+    label: str = ""
 
 
 CheckpointLike: TypeAlias = Checkpoint | str | os.PathLike[str] | None
@@ -50,6 +54,13 @@ class Companion(NamedTuple):
 
     read: Callable[[], Any]
     restore: Callable[[Any], Any]
+
+
+class SpotCheck(NamedTuple):
+    """Tells equations apart where the run has got to, which no probe at its start can."""
+
+    where: Callable[[], Any]
+    measure: Callable[[Any], NDArray[Any]]
 
 
 class Journal:
@@ -70,11 +81,16 @@ class Journal:
         self._loops: list[tuple[Any, int, list[Any]]] = self._saved["loops"] if self._saved else []
         self._identity: dict[str, Any] = {}
         self._companions: tuple[Companion, ...] = ()
+        self._check: SpotCheck | None = None
+        self._spot = self._saved["spot"] if self._saved else None
         self._current, self._unsaved, self._due = -1, False, 0.0
 
     @contextlib.contextmanager
     def recording(
-        self, identify: Callable[[], Mapping[str, Any]], *companions: Companion
+        self,
+        identify: Callable[[], Mapping[str, Any]],
+        *companions: Companion,
+        check: SpotCheck | None = None,
     ) -> Iterator[None]:
         """Save the loops that run in this block.
 
@@ -84,13 +100,13 @@ class Journal:
         if self.checkpoint is None or self.path is None:
             yield
             return
-        self._identity, self._companions = {"seed": self.key.seed, **identify()}, companions
+        self._identity = {"seed": self.key.seed, "options": self.checkpoint.label, **identify()}
+        self._companions, self._check = companions, check
         for name, value in self._identity.items() if self._saved else ():
             if not _same(value, self._saved["identity"].get(name)):
-                raise SettingsError(
-                    f"The checkpoint {self.checkpoint.path} is from a run with other {name}. Undo "
-                    "the change, or delete the file to start again."
-                )
+                raise self.refusal(name)
+        if check and self._spot and not _same(check.measure(self._spot[0]), self._spot[1]):
+            raise self.refusal("equations")
         if self._saved:
             logger.warning("Resuming from %s.", self.checkpoint.path)
         # What a killed run was in the middle of writing.
@@ -112,6 +128,16 @@ class Journal:
             # A run that was long enough to save may yet be stopped while its result is written.
             if self.checkpoint.keep or self.path.exists():
                 self._save()
+
+    def refusal(self, difference: str) -> SettingsError:
+        return SettingsError(
+            f"The checkpoint {self.path} is from a run with other {difference}. Undo the change, "
+            "or delete the file to start again."
+        )
+
+    def next_state(self) -> Any:
+        """The saved state of the loop that comes next, or None."""
+        return self._loops[self._current + 1][0] if self._current + 1 < len(self._loops) else None
 
     def begin(self, state: S) -> tuple[S, int]:
         """Where the next loop stands, and how many steps it has taken."""
@@ -137,9 +163,14 @@ class Journal:
     def _save(self) -> bool:
         assert self.checkpoint is not None and self.path is not None
         began = time.monotonic()
+        if self._unsaved and self._check and (place := self._check.where()) is not None:
+            # Whatever stopped the run may stop this too, and must not cost the checkpoint.
+            with contextlib.suppress(BaseException):
+                self._spot = (place, self._check.measure(place))
         try:
             if self._unsaved:
-                write_snapshot({"identity": self._identity, "loops": self._loops}, self.path)
+                contents = {"identity": self._identity, "spot": self._spot, "loops": self._loops}
+                write_snapshot(contents, self.path)
             self._unsaved = False
         except DataError as error:
             logger.warning("%s. The last checkpoint is whole, and the run goes on.", error)
@@ -150,26 +181,31 @@ class Journal:
 
 def _same(ours: Any, saved: Any) -> bool:
     if not isinstance(ours, np.ndarray):
-        return bool(ours == saved)
+        return not isinstance(saved, np.ndarray) and bool(ours == saved)
     tolerance = np.finfo(ours.dtype).eps ** 0.7
-    return np.shape(saved) == ours.shape and np.allclose(ours, saved, tolerance, 0, equal_nan=True)
+    if np.shape(saved) != ours.shape:
+        return False
+    # NaN marks a probe that failed, perhaps for a passing reason.
+    return bool((np.isclose(ours, saved, tolerance, 0) | np.isnan(ours + saved)).all())
 
 
 @contextlib.contextmanager
 def stopping_on_sigterm() -> Iterator[None]:
-    """Let SIGTERM unwind the stack as Ctrl-C does, unless the program has a handler of its own."""
-    ours = threading.current_thread() is threading.main_thread()
-    ours = ours and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    """Let SIGTERM or a hang-up unwind the stack as Ctrl-C does, unless they have handlers."""
+    main = threading.current_thread() is threading.main_thread()
+    ours = [number for number in _STOPS if main and signal.getsignal(number) is signal.SIG_DFL]
 
     def stop(number: int, _: object) -> None:
         # Schedulers often send a second, which must not cut the saving short.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        handle_with(signal.SIG_IGN)
         raise SystemExit(128 + number)
 
-    if ours:
-        signal.signal(signal.SIGTERM, stop)
+    def handle_with(handler: Any) -> None:
+        for number in ours:
+            signal.signal(number, handler)
+
+    handle_with(stop)
     try:
         yield
     finally:
-        if ours:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        handle_with(signal.SIG_DFL)

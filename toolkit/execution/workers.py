@@ -88,7 +88,7 @@ class Workers:
     def _finished_tasks(
         self, client: "Client", function: Callable[[Item], Any], items: Iterable[Item]
     ) -> Iterator[tuple[int, Callable[[], Any]]]:
-        from distributed import as_completed
+        from distributed import KilledWorker, as_completed
 
         from mizzle.execution.parcels import pack, unpack, users_code_by_value
 
@@ -99,22 +99,33 @@ class Workers:
         work = _Parcel(payload) if len(payload) < _SMALL_PARCEL else _send(client, payload)
         seed = sum(int(torch.randint(2**31, (), generator=g, device=g.device)) for g in generators)
 
-        def fetch(future: "Future[_Parcel]") -> Any:
-            return unpack(future.result().payload)
+        def submit(index: int, item: _Parcel) -> Any:
+            return _submit(client, _run, self._sent, work, item, (seed, index))
 
-        running, indices, room = as_completed(loop=client.loop), {}, _QUEUED
+        def finished(future: "Future[_Parcel]") -> tuple[int, Callable[[], Any]]:
+            index, item = waiting.pop(future.key)
+
+            def fetch() -> Any:
+                try:
+                    return unpack(future.result().payload)
+                except KilledWorker:
+                    # dask blames a worker's death on every task that it held, even those waiting.
+                    return unpack(submit(index, item).result().payload)
+
+            return index, fetch
+
+        waiting: dict[Any, tuple[int, _Parcel]] = {}
+        running, room = as_completed(loop=client.loop), _QUEUED
         for index, item in enumerate(items):
             parcel = _Parcel(pack(item, self._shared))
-            future = _submit(client, _run, self._sent, work, parcel, (seed, index))
-            indices[future.key] = index
+            future = submit(index, parcel)
+            waiting[future.key] = (index, parcel)
             running.add(future)
             if index % _QUEUED == _QUEUED - 1:
                 room = max(_QUEUED, _QUEUED_A_THREAD * sum(client.nthreads().values()))
-            while len(indices) >= room:
-                future = next(running)
-                yield indices.pop(future.key), functools.partial(fetch, future)
-        for future in running:
-            yield indices.pop(future.key), functools.partial(fetch, future)
+            while len(waiting) >= room:
+                yield finished(next(running))
+        yield from map(finished, running)
 
 
 def _submit(client: "Client", function: Callable[..., _Parcel], *arguments: Any) -> Any:

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import xarray as xr
+from numpy.typing import NDArray
+from torch import Tensor
 
 from mizzle.errors import ConvergenceWarning, GradientError, ModelError, listing
-from mizzle.execution.checkpoints import CheckpointLike, Companion, Journal
+from mizzle.execution.checkpoints import CheckpointLike, Companion, Journal, SpotCheck
 from mizzle.execution.compiler import Compiler
 from mizzle.execution.digest import digest
 from mizzle.execution.progress import Progress
@@ -76,8 +78,16 @@ def infer(
     _remark_on(program, chosen)
 
     identify = partial(_identity, density, chosen, compile)
-    with torch.no_grad(), placement.active(), journal.recording(identify, *_counts(density)):
-        outcome = chosen.run(density, key.child(chosen.name), shown)
+    check = (
+        None
+        if program.context.costly
+        else SpotCheck(lambda: density.latest, partial(_terms, density))
+    )
+    with torch.no_grad(), placement.active():
+        with journal.recording(identify, *_counts(density), check=check):
+            outcome = chosen.run(density, key.child(chosen.name), shown)
+        draw = {name: values[len(values) // 2] for name, values in outcome.values.items()}
+        outcome.problems += [p for review in program.context.reviews.values() for p in review(draw)]
     chosen = outcome.method or chosen
     evaluations, failures = density.tally.tolist()
     report = ", ".join(f"{name} {value:.6g}" for name, value in _rounded(outcome).items())
@@ -115,8 +125,7 @@ def settings_as_json(method: Method) -> str:
 
 def _identity(density: Density, method: Method, compile: bool | None) -> dict[str, Any]:
     """The density at a few points stands for the model's code, priors and inputs."""
-    program, probe = density.program, density.uncounted()
-    terms = probe.log_terms(probe.draw_prior(4, Key(0)))
+    program = density.program
     sites = [(name, tuple(site.value.shape)) for name, site in program.sites.items()]
     options = [
         method.name,
@@ -129,8 +138,12 @@ def _identity(density: Density, method: Method, compile: bool | None) -> dict[st
         "settings": digest(options),
         "data": digest(observed_data(program)),
         "sites": digest(sites),
-        "priors, inputs or equations": torch.stack(terms).cpu().numpy(),
+        "priors, inputs or equations": _terms(density, density.draw_prior(4, Key(0))),
     }
+
+
+def _terms(density: Density, points: Tensor) -> NDArray[Any]:
+    return torch.stack(density.uncounted().log_terms(points)).cpu().numpy()
 
 
 def _counts(density: Density) -> list[Companion]:

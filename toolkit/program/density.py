@@ -35,6 +35,8 @@ class Density:
 
     def __init__(self, program: Program, key: Key, compiler: Compiler | None = None) -> None:
         self.compiler: Compiler | None = None
+        # A few of the points that were scored last.
+        self.latest: Tensor | None = None
         self.program, self.placement = program, program.context.placement
         latent, discrete = program.names("latent"), discrete_names(program)
         if not latent:
@@ -168,6 +170,7 @@ class Density:
 
     def log_terms(self, points: Tensor, params: Rows | None = None) -> tuple[Tensor, Tensor]:
         """The log prior and log likelihood of each row; both minus infinity where it fails."""
+        self.latest = points[:4]
         rows = self._once_each(
             lambda free, count: self.executor.map(self._split_terms, free, count, self.compiler),
             points,
@@ -189,6 +192,7 @@ class Density:
 
     def gradient_with_params(self, points: Tensor, params: Rows) -> tuple[Tensor, Tensor, Rows]:
         """As `gradient`, given the unbounded form of the model's params for each row."""
+        self.latest = points[:4]
         log_density, slopes = self.slopes(self.unpack(points, params), len(points))
         gradient = self.layout.pack(slopes, points) * self.spread
         valid = self.count_failures(log_density + gradient.sum(1))

@@ -44,6 +44,8 @@ class Context:
     gaps_in_data: bool = False
     # Whether each run is slow and has no gradient, as with an outside simulator.
     costly: bool = False
+    # Each finds reasons to distrust a fit, given one draw from it.
+    reviews: dict[Any, Callable[[Mapping[str, Tensor]], list[str]]] = field(default_factory=dict)
     workers: Workers = field(default_factory=Workers)
 
 

@@ -145,6 +145,70 @@ def test_bad_input_is_refused(arguments, message):
         mz.simulate(Cooling(), **{"times": DAYS, **arguments})
 
 
+def test_stability_is_judged_at_the_runs_own_times_and_for_each_member():
+    class Tabled(Cooling):
+        def tendency(self, state, params, time):
+            return {"tas": (280 - state["tas"]) * {185: 1.0, 186: 30.0}[int(time) // 10]}
+
+    assert float(mz.simulate(Tabled(), [1850, 1859])["tas"][-1]) == pytest.approx(280, abs=0.01)
+    with pytest.raises(mz.ModelError, match="unstable"):
+        mz.simulate(Tabled(), [1850, 1864])
+    run = mz.simulate(Cooling(), [0, 1], params={"timescale": [0.01] * 5 + [1]})
+    assert run["failed"].values.tolist() == [True] * 5 + [False]
+
+
+def test_changes_in_place_spoil_nothing_or_are_refused():
+    class Halving(mz.Dynamics):
+        variables = Cooling.variables
+
+        def step(self, state, params, time, dt):
+            tas = state["tas"]
+            tas /= 2 if time < 1 or tas > 100 else 3
+            return {"tas": tas}
+
+    for members in (None, 2):
+        run = mz.simulate(Halving(), [0, 1, 2, 3], members=members)
+        assert (run["tas"] == [300, 150, 75, 25]).all()
+    Halving.takes_batches = True
+    with pytest.raises(mz.ModelError, match="changes 'tas' in place"):
+        mz.simulate(Halving(), [0, 1])
+
+
+def test_a_declared_start_is_matched_by_label_and_converted():
+    class Column(Cooling):
+        grid, diagnostics = mz.Grid(z=[1, 2]), {}
+        start = xr.DataArray([5.0, 20.0], {"z": [2, 1]}, attrs={"units": "degC"})
+        variables = {"tas": mz.Variable("temperature", "K", "z", start)}
+
+    np.testing.assert_allclose(mz.simulate(Column(), [0])["tas"], [[293.15, 278.15]])
+
+
+def test_a_prior_is_cut_off_at_its_bounds():
+    class Bounded(Cooling):
+        parameters = {
+            "timescale": mz.Parameter("time scale", "day", 1.0, dist.Normal(0, 3), (0, 2))
+        }
+
+    draws = mz.predict(Bounded().sample_parameters, draws=500, seed=0)["prior"]["timescale"]
+    assert 0 < draws.min() < 0.05 and 1.95 < draws.max() < 2
+    wider = mz.with_priors(Bounded().sample_parameters, {"timescale": dist.Uniform(3, 4)})
+    assert wider()["timescale"].isnan()
+
+
+def test_a_fit_with_too_long_a_step_says_so():
+    seen = mz.simulate(Cooling(0.01), DAYS, params={"timescale": 0.4})["tas"]
+    model = mz.trajectory_model(Cooling(1.0), seen, unknown="timescale", error=0.1)
+    with pytest.warns(mz.ConvergenceWarning, match="time step of 1 is too long"):
+        mz.infer(model, "map", seed=0, progress=False)
+
+
+def test_errors_stay_with_their_observations():
+    seen = mz.simulate(Cooling(0.5), DAYS)["tas"][::-1] + 50 * np.eye(6)[0]
+    model = mz.trajectory_model(Cooling(0.5), seen, error={"tas": np.array([1e4] + 5 * [0.1])})
+    fit = mz.infer(model, "map", seed=0, progress=False)
+    assert fit["posterior"]["timescale"].item() == pytest.approx(2, abs=0.02)
+
+
 def noisy(run, error, seed=0):
     rng = np.random.default_rng(seed)
     return run.map(lambda field: field + rng.normal(0, error, field.shape), keep_attrs=True)

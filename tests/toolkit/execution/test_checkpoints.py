@@ -115,6 +115,30 @@ def test_another_runs_checkpoint_is_refused_and_kept(change, cause, tmp_path):
     assert path.read_bytes() == before
 
 
+def test_equations_that_differ_only_where_the_run_has_got_to_are_told_apart(tmp_path):
+    def model(bump):
+        x = mz.sample("x", dist.Normal(0, 1000))
+        mz.sample("y", dist.Normal(x + bump * torch.exp(-(x**2)), 0.1), obs=0.0)
+
+    fit(model=partial(model, 0.0), checkpoint=tmp_path / "c.nc")
+    with pytest.raises(mz.SettingsError, match="other equations"):
+        fit(model=partial(model, 0.1), checkpoint=tmp_path / "c.nc")
+
+
+@pytest.mark.parametrize("change", [{"start": [-1, 2, 3, 4]}, {"start": [2, 3, 4, 1]}, {"late": 9}])
+def test_another_simulations_checkpoint_is_refused(change, tmp_path):
+    def run(start=(1, 2, 3, 4), late=8):
+        class Scenario(Lorenz96):
+            def tendency(self, state, params, time):
+                return {"x": super().tendency(state, params, time)["x"] + late * (time > 0.8)}
+
+        mz.simulate(Scenario(4), [0, 1], {"x": start}, checkpoint=tmp_path / "c.nc")
+
+    run(), run()
+    with pytest.raises(mz.SettingsError, match="other equations or initial state"):
+        run(**change)
+
+
 def test_a_result_is_never_taken_for_a_checkpoint(tmp_path):
     mz.save(fit(), tmp_path / "fit.nc")
     with pytest.raises(mz.DataError, match="is not a checkpoint"):

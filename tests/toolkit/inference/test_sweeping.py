@@ -77,23 +77,64 @@ def test_calibrations_give_one_result_on_any_number_of_workers(on_each_cluster):
     assert first["sweep"]["problems"][1] == "KeyError: 'no record'"
 
 
-def test_a_stopped_sweep_resumes_where_it_was(tmp_path):
-    data, seen, stop = STATIONS.drop_sel(station="b"), [], ["d"]
+def test_a_stopped_sweep_resumes_where_it_was_and_tries_failures_again(tmp_path):
+    data, seen = xr.concat([STATIONS["tas"]] * 2, "station").drop_vars("station").to_dataset(), []
+    data = data.assign_coords(station=range(8))
+    faults = {1: OSError, 6: KeyboardInterrupt}
 
     def job(item):
         seen.append(item["station"].item())
-        if seen[-1] in stop:
-            raise KeyboardInterrupt
-        return calibration(item)
+        if seen[-1] in faults:
+            raise faults.pop(seen[-1])
+        return item.mean()
 
     with pytest.raises(KeyboardInterrupt):
-        sweep(job, data, checkpoint=tmp_path / "c.nc")
-    stop.clear()
-    for other, cause in (((job, data + 1), "data"), ((lambda _: level, data), "priors")):
+        sweep(job, data, checkpoint=(path := tmp_path / "c.nc"))
+    for other, cause in (((job, data + 1), "data"), ((lambda item: item.max(), data), "results")):
         with pytest.raises(mz.SettingsError, match=f"other {cause}"):
-            sweep(*other, checkpoint=tmp_path / "c.nc")
-    resumed = sweep(job, data, checkpoint=tmp_path / "c.nc", seed=None)
-    assert seen.count("c") == 1 and resumed.equals(sweep(job, data))
+            sweep(*other, checkpoint=path)
+    resumed = sweep(job, data, checkpoint=path, seed=None)
+    assert seen.count(3) == 1 and resumed.equals(sweep(job, data))
+
+
+@pytest.mark.parametrize("fits_itself", [False, True])
+def test_a_checkpoint_from_another_prior_is_refused(fits_itself, tmp_path):
+    def run(width):
+        def job(item):
+            model = mz.with_priors(mz.condition(level, item), {"level": dist.Normal(0, width)})
+            return mz.infer(model, "laplace", progress=False) if fits_itself else model
+
+        return sweep(
+            job, STATIONS.isel(station=[1, 2]), method="laplace", checkpoint=tmp_path / "c"
+        )
+
+    assert run(10).equals(run(10))
+    with pytest.raises(mz.SettingsError, match="is from a run with other"):
+        run(0.3)
+
+
+def test_each_item_keeps_its_own_coordinates_and_names_may_clash():
+    data = STATIONS.assign_coords(time=xr.date_range("2000", periods=9), source=7)
+
+    def job(item):
+        return item.isel(time=item["tas"].argmax("time")).drop_vars("height").assign(height=1)
+
+    result = sweep(job, data)
+    assert (result["time"] == data["tas"].idxmax("time")).all() and not result["source"].dims
+    assert (result["height"] == 1).all() and result["height_of_item"][3] == 40
+
+
+def test_an_item_has_no_data_only_if_what_its_model_observes_is_missing():
+    data = STATIONS.assign(
+        wind=STATIONS["tas"].expand_dims(z=3) * np.nan,
+        tas=STATIONS["tas"].where(STATIONS["height"] > 5),
+    )
+    result = sweep(
+        lambda item: mz.condition(level, {"tas": item["tas"]}),
+        data.assign(depth=data["height"]),
+        method="laplace",
+    )
+    assert result["sweep"]["status"].values.tolist() == ["no data", "done", "done", "done"]
 
 
 def test_an_item_with_other_labels_is_never_joined_by_position():
