@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import logging
 import subprocess
 import sys
 import time
@@ -40,6 +41,7 @@ def open_client(way, workers, stack):
         security=way.endswith("TLS") or None,
         dashboard_address="127.0.0.1:0",
         scheduler_kwargs={"dashboard": False},
+        silence_logs=logging.CRITICAL,
     )
     return stack.enter_context(Client(stack.enter_context(cluster)))
 

@@ -27,7 +27,7 @@ def test_without_a_table_nothing_is_started_or_imported():
 
 def test_the_table_is_read_as_people_write_it(tmp_path):
     (tmp_path / "run.toml").write_text(
-        '[cluster]\nkind = "slurm"\nmemory = "8G"\nwalltime = 02:00:00\naccount = 4711\n'
+        '[cluster]\nkind = "SLURM"\nmemory = "8G"\nwalltime = 02:00:00\naccount = 4711\n'
         'logs = "logs"\nsetup = """\nmodule load netcdf\nulimit -s unlimited\n"""\n',
         newline="\r\n",
     )

@@ -120,6 +120,18 @@ def test_a_signal_cancels_the_waiting_jobs(number):
     assert not list(Path("mizzle-logs").iterdir())
 
 
+def test_running_jobs_end_by_themselves_when_the_run_is_killed():
+    script = (
+        f"import time, mizzle\nwith mizzle.cluster(**{JOBS}) as client:\n"
+        "    client.wait_for_workers(2); task = client.submit(time.sleep, 600)\n"
+        "    time.sleep(1); print(flush=True); task.result()"
+    )
+    with subprocess.Popen(["python", "-c", script], stdout=subprocess.PIPE) as run:
+        assert run.stdout.readline() and len(queued()) == 2
+        run.kill()
+    wait_until(lambda: not queued(), 90)
+
+
 def test_the_example_requeues_itself_until_the_run_is_done(monkeypatch):
     Path("slow.py").write_text(SLOW_MODEL)
     run = ["simulate", "lorenz63", "--seed=0", "--set=model.name=slow.py:Slow"]

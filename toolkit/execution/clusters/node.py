@@ -33,6 +33,8 @@ ENVIRONMENT = {
     "NUMBA_NUM_THREADS": "1",
     # dask's shuffles need every worker to hash alike.
     "PYTHONHASHSEED": "6640",
+    # dask would poll the GPUs for its dashboard, from the moment that it is imported.
+    "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False",
 }
 # Workers are forked from one process that has imported these, where that is safe.
 FORKS = sys.platform == "linux"

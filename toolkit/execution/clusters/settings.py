@@ -61,6 +61,11 @@ class ClusterSettings(Settings):
         size = _SIZE.fullmatch(self.memory or "")
         return int(float(size[1]) * 1024 ** ("MGT".index(size[2].upper()) + 2)) if size else None
 
+    @field_validator("kind", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
+
     @field_validator("memory", mode="before")
     @classmethod
     def _has_units(cls, value: Any) -> Any:
