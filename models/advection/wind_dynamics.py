@@ -87,7 +87,7 @@ class WindFieldAdvection(Advection):
     def _carry(self, layers: Tensor, packed: State) -> tuple[Tensor, Tensor]:
         return resampling.look_up(layers, packed["grid"], packed["bend"]), packed["inside"]
 
-    def stability_limit(self, state: State, params: State) -> tuple[float, str] | None:
+    def stability_limit(self, state: State, params: State, time: float) -> tuple[float, str] | None:
         shear = max(
             float(state[name].diff(dim=axis).nan_to_num(0.0).abs().max()) / math.sqrt(area)
             for name in "uv"
