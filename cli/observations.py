@@ -61,4 +61,5 @@ class ObservationsTable(Settings):
             raise SettingsError(
                 "The model needs observations. Give --obs FILES, or `files` under [observations]."
             )
-        return open_observations(self.files, **self.arguments | {"lazy": lazy or self.lazy})
+        arguments: dict[str, Any] = self.arguments | {"lazy": lazy or self.lazy}
+        return open_observations(self.files, **arguments)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,6 +45,8 @@ def arrange(
     contents.coordinates |= set(keys)
     unlabelled = columns_of(contents, keys).isna().any(axis=1).to_numpy()
     drop_rows(contents, dim, unlabelled, f"with no {' or '.join(keys)}", report)
+    for key in keys if len(keys) > 1 else ():
+        _merge_spellings(contents, key, keys, report)
     frame = columns_of(contents, keys)
     if (repeated := frame.duplicated()).any():
         columns = [name for name, variable in contents.variables.items() if variable.dims == (dim,)]
@@ -74,6 +77,29 @@ def arrange(
         _scatter(
             contents, dim, {key: (codes, len(values)) for key, (codes, values) in axes.items()}
         )
+
+
+def _merge_spellings(contents: Contents, key: str, keys: Sequence[str], report: Report) -> None:
+    """Take "Oslo" and "OSLO." as one label, unless they have rows in common."""
+    variable = contents.variables[key]
+    if variable.dtype.kind != "U":
+        return
+    usual: dict[str, str] = {}
+    spellings = {
+        label: usual.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+        for label in pd.Series(variable.data).value_counts().index
+    }
+    if len(usual) == len(spellings):
+        return
+    frame = columns_of(contents, keys)
+    frame[key] = frame[key].map(spellings)
+    if not frame.duplicated().any():
+        contents.variables[key] = new_variable(
+            variable.dims, frame[key].to_numpy(str), variable.attrs
+        )
+        for label, meant in spellings.items():
+            if label != meant:
+                report.note(f"The {key} {label!r} is taken to be {meant!r}.")
 
 
 def _find_keys(contents: Contents, labels: list[str], spare: Sequence[str]) -> list[str]:

@@ -19,7 +19,10 @@ _AXES = {"time": "T", "level": "Z", "latitude": "Y", "y": "Y", "longitude": "X",
 _OWN_STANDARD_NAME = ("height", "depth", "altitude")
 # CF's time counts from a date, so a model's own clock is given one.
 _EPOCHS = {
-    **{unit: (f"{unit}s since 1970-01-01", STANDARD[2]) for unit in ("second", "hour", "day")},
+    **{
+        unit: (f"{unit}s since 1970-01-01", STANDARD[2])
+        for unit in ("second", "minute", "hour", "day")
+    },
     "year": ("common_years since 0000-01-01", "noleap"),
 }
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mizzle.errors import DataError
 from mizzle.io.names import find_name
 from mizzle.io.periods import DAY, YEARS, Times, counts_years
-from mizzle.io.roles import STATION_NAME, role_of
+from mizzle.io.roles import OBSERVED, STATION_NAME, role_of
 from mizzle.io.units import convert, parse_units
 
 Attributes = Mapping[Any, Any]
@@ -35,6 +35,8 @@ def with_dimensions(
             if name in array.dims or not label.ndim
         }
         own = counterpart(dim, dims[dim], spare)
+        plain = dim.removeprefix(OBSERVED)
+        own = plain if plain in array.dims and plain not in dims else own
         if own is None:
             # Stations are known by the labels along them, whatever their dimension is called.
             if dim in array.coords and array[dim].ndim == 1 and array[dim].dims[0] not in dims:
@@ -55,9 +57,11 @@ def counterpart(name: str, attrs: Attributes, others: Mapping[Hashable, Attribut
             return "station"
         return "time" if str(name).lower() == "year" else role_of(name, attrs)
 
-    wanted = part(name, attrs)
+    plain = name.removeprefix(OBSERVED)
+    wanted = part(plain, attrs)
     alike = [str(other) for other in others if wanted and part(other, others[other]) == wanted]
-    return find_name(name, others) or (alike[0] if len(alike) == 1 else None)
+    named = find_name(name, others) or find_name(plain, others)
+    return named or (alike[0] if len(alike) == 1 else None)
 
 
 def match_labels(

@@ -14,13 +14,14 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from mizzle.errors import DataError, choices, listing
+from mizzle.errors import DataError
 from mizzle.io.calendars import is_dated
 from mizzle.io.contents import Contents
 from mizzle.io.conventions import recorded_changes
 from mizzle.io.decoding import Decoder
 from mizzle.io.flags import apply_flags, find_flags
 from mizzle.io.formats import reading
+from mizzle.io.groups import find_group, groups_below, visible_variables
 from mizzle.io.masking import decoded_dtype
 from mizzle.io.names import find_name
 from mizzle.io.on_disk import OnDisk
@@ -48,9 +49,9 @@ class NetcdfFile:
 
     def __init__(self, path: Path, root: Any, options: Options, report: Report) -> None:
         self.path, self.report = path, report
-        group = _find_group(root, path, options, report)
+        group = find_group(root, path, options, report)
         self.attrs = {**root.__dict__, **(group.__dict__ if group is not root else {})}
-        self.stored = _visible_variables(group)
+        self.stored = visible_variables(group)
         self.dims = {name: variable.dimensions for name, variable in self.stored.items()}
         self.bare_dims = {dim for dims in self.dims.values() for dim in dims} - self.dims.keys()
         report.names |= dict.fromkeys(known := [*self.stored, *self.bare_dims])
@@ -186,7 +187,7 @@ class NetcdfFile:
         wanted = {n for n in self.stored if n in self.options.variables}
         if not wanted:
             name = self.options.variables[0]
-            holders = [g.path for g in _groups(group) if find_name(name, g.variables)]
+            holders = [g.path for g in groups_below(group) if find_name(name, g.variables)]
             if holders:
                 raise DataError(
                     f"{name!r} is in a group of {self.path}. State group = {holders[0][1:]!r}."
@@ -264,48 +265,3 @@ def _is_plain(variable: Any) -> bool:
     """Compound and ragged types have no place in a Dataset of numbers."""
     kind = type(getattr(variable, "datatype", None)).__name__
     return variable.dtype is str or kind not in ("CompoundType", "VLType")
-
-
-def _groups(group: Any) -> Iterator[Any]:
-    """The groups below `group` that hold data."""
-    for child in group.groups.values():
-        if _has_data(child):
-            yield child
-        yield from _groups(child)
-
-
-def _has_data(group: Any) -> bool:
-    return any(v.dimensions not in ((name,), ()) for name, v in group.variables.items())
-
-
-def _find_group(root: Any, path: Path, options: Options, report: Report) -> Any:
-    groups = {group.path[1:]: group for group in _groups(root)}
-    if (name := (options.group or "").strip("/")) in groups:
-        return groups[name]
-    if name:
-        raise DataError(f"There is no group {name!r} with data in {path}. {choices(name, groups)}")
-    if not groups or options.group is not None:
-        return root
-    if _has_data(root):
-        report.note(f"The groups {listing(groups)} are not read. To read one, state `group`.")
-        return root
-    if len(groups) > 1:
-        raise DataError(
-            f"{path} keeps its data in groups: {listing(groups)}. State which to read, as in "
-            f"group = {next(iter(groups))!r}."
-        )
-    return next(iter(groups.values()))
-
-
-def _visible_variables(group: Any) -> dict[str, Any]:
-    """A group's variables, and the coordinates that it inherits."""
-    variables = dict(group.variables)
-    dims = {dim for variable in variables.values() for dim in variable.dimensions}
-    hidden = set(group.dimensions)
-    while (group := group.parent) is not None:
-        for name, variable in group.variables.items():
-            places = name in dims or role_of(name, variable.__dict__)
-            if places and name not in variables and set(variable.dimensions) <= dims - hidden:
-                variables[name] = variable
-        hidden |= set(group.dimensions)
-    return variables

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mizzle.io.calendars import STANDARD, dates_from_parts, decode_times, is_dated
+from mizzle.io.roles import OBSERVED
 
 DAY = 86400.0
 # A year on an axis that counts years, whose twelve months are equal.
@@ -22,7 +23,7 @@ Integers = NDArray[np.int64]
 
 
 def counts_years(name: object, attrs: Mapping[Any, Any]) -> bool:
-    words = (str(name), str(attrs.get("units")))
+    words = (str(name).removeprefix(OBSERVED), str(attrs.get("units")))
     return any(re.fullmatch("years?|yr|yyyy", word, re.IGNORECASE) for word in words)
 
 

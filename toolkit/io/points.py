@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from mizzle.errors import DataError
 from mizzle.io.arranging import STATION, arrange, columns_of, drop_rows
@@ -73,6 +74,8 @@ def drop_impossible(contents: Contents, dim: str, report: Report) -> None:
             variable = contents.variables[name]
             if variable.dims != (dim,):
                 continue
+            if limit and (label := station_label(contents, (dim,))):
+                variable = contents.variables[name] = _filled(variable, contents.variables[label])
             kind = "position" if limit else "time"
             drop_rows(contents, dim, pd.isna(variable.data), f"with no {kind}", report)
             if limit and variable.dtype.kind in "fiu":
@@ -87,6 +90,16 @@ def drop_impossible(contents: Contents, dim: str, report: Report) -> None:
             wrong = ((pressure < 300) | (pressure > 1200)) & (low > 850) & (high < 1100)
             report.masked[name]["impossible as a surface pressure"] += int(wrong.sum())
             variable.data[wrong] = np.nan
+
+
+def _filled(position: xr.Variable, stations: xr.Variable) -> xr.Variable:
+    """A station that never moves is where its other reports say."""
+    if position.dtype.kind != "f" or not np.isnan(position.data).any():
+        return position
+    by_station = pd.Series(position.data).groupby(stations.data)
+    fixed = (by_station.transform("nunique") == 1) & (stations.data != "")
+    values = np.where(fixed, by_station.transform("first"), position.data)
+    return new_variable(position.dims, values.astype(position.dtype), position.attrs)
 
 
 def _flatten_ragged(contents: Contents) -> None:

@@ -7,6 +7,9 @@ from typing import Any, Literal, TypeAlias
 
 Role: TypeAlias = Literal["time", "level", "latitude", "longitude", "y", "x"]
 
+# Starts the name of a dimension of the observations, where the model has one of that name too.
+OBSERVED = "observed_"
+
 _STANDARD_NAMES: dict[str, Role] = {
     "time": "time",
     "latitude": "latitude",
@@ -34,7 +37,8 @@ _AXES: dict[str, Role] = {"T": "time", "Z": "level", "Y": "y", "X": "x"}
 
 def role_of(name: object, attrs: Mapping[Any, Any]) -> Role | None:
     axis = attrs.get("axis", "Z" if "positive" in attrs else "")
-    return _role(str(name), str(attrs.get("standard_name")), str(attrs.get("units")), str(axis))
+    plain = str(name).removeprefix(OBSERVED)
+    return _role(plain, str(attrs.get("standard_name")), str(attrs.get("units")), str(axis))
 
 
 @functools.lru_cache(maxsize=4096)

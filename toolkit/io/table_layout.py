@@ -17,6 +17,7 @@ SKIPPED = "#"
 # In order of preference: decimal commas beside semicolons also split every line evenly.
 SEPARATORS = ("\t", ";", "|", ",", " ")
 _COMMENT = re.compile(r"\s*(#(?!N/A|NV|[A-Z/0]+[!?])|```)")
+_NEARLY_A_NUMBER = re.compile(r"([<>~]=? ?|(about|approx\.?|ca?\.) )-?[\d.,]+", re.IGNORECASE)
 _SUMMARY = re.compile(r"(grand )?(total|sum|mean|average)s?:?", re.IGNORECASE)
 
 Kind: TypeAlias = Literal["number", "date", "text"]
@@ -143,18 +144,20 @@ def _header_lines(
         values = sum(_kind(cell, missing) in ("number", "date") for cell in cells)
         words = sum(_kind(cell, missing) == "text" for cell in cells)
         # pandas leaves its index without a name, and R leaves out the cell as well.
-        named = sum(map(bool, cells)) + (
-            len(cells) > 1 and (not row[0] or 1 < len(row) == len(kinds) - 1)
-        )
-        if labels and values > words:
+        nameless = len(cells) > 1 and (not row[0] or 1 < len(row) == len(kinds) - 1)
+        is_full = sum(map(bool, cells)) + nameless >= len(cells)
+        if not labels:
+            if is_full and (not values or _names_by_number(row, kinds)):
+                labels.append(number)
+            elif values == len(cells) > 1:
+                break
+        elif values > words or (not words and any(cell not in "-" for cell in cells)):
             return labels
-        if not values and labels and not words and any(cell not in "-" for cell in cells):
-            return labels
-        names = named >= len(cells) and (not values or _names_by_number(row, kinds))
-        if names or (labels and not values and _are_units(row, rows[labels[-1]], kinds)):
+        # A row of both is either a detail above the header, or data with a word in them.
+        elif values or any(map(_NEARLY_A_NUMBER.fullmatch, cells)):
+            continue
+        elif is_full or _are_units(row, rows[labels[-1]], kinds):
             labels.append(number)
-        elif not labels and values == len(cells) and values > 1:
-            break
     return []
 
 

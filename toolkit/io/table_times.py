@@ -65,7 +65,7 @@ def assemble_time(contents: Contents, parts: dict[str, str], calendar: str) -> N
         dates, used = _from_parts(contents, parts, calendar), list(parts.values())
     else:
         for name in variables:
-            if name.lower() in ("date", "datetime"):
+            if name.lower() in ("date", "datetime") or _may_be_serial(name, contents):
                 raise DataError(
                     f"Column {name!r} of {contents.path} holds {variables[name].data[0]}, which is "
                     "not a date. State its date_format or units. A spreadsheet counts dates in "
@@ -78,6 +78,18 @@ def assemble_time(contents: Contents, parts: dict[str, str], calendar: str) -> N
         contents.rename("time", "time_column")
     contents.variables = {"time": new_variable((ROW,), dates), **contents.variables}
     contents.coordinates.add("time")
+
+
+def _may_be_serial(name: str, contents: Contents) -> bool:
+    """Whether a time with no units has only a spreadsheet's numbers for the years 1950 to 2050."""
+    variable = contents.variables[name]
+    if (
+        contents.role(name) != "time"
+        or "units" in variable.attrs
+        or variable.dtype.kind not in "fi"
+    ):
+        return False
+    return not ((variable.data < 18264) | (variable.data > 55153)).any()
 
 
 def _counts_up_to(column: "pd.Series[Any]", largest: float) -> bool:

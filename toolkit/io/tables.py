@@ -226,7 +226,7 @@ class _Body:
 
     def _decimal(self, raw: pd.DataFrame, unparsed: list[int]) -> str:
         text = self._read(".", as_text=True)
-        numeric = {*unparsed, *(index for index in raw if raw[index].dtype.kind == "f")}
+        numeric = {*unparsed, *(i for i in range(raw.shape[1]) if raw[i].dtype.kind == "f")}
         numbers = pd.concat(
             {index: self._texts(text[index].head(5000), index) for index in numeric}
         )

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mizzle.errors import DataError, ModelError
 from mizzle.execution.tensors import as_tensor
+from mizzle.io.roles import OBSERVED
 from mizzle.operators.frames import Frame, simplest
 from mizzle.operators.steps import Field, Masking, Step, keep, under, valid_of
 from mizzle.program.run import CURRENT_RUN
@@ -44,12 +45,20 @@ class Operator:
 
     @property
     def dims(self) -> dict[str, xr.DataArray | int]:
-        """The output's dimensions, as `mz.sample` and `mz.deterministic` take them."""
-        coords = self.target.coords
-        return {
-            dim: xr.DataArray(coords[dim]) if dim in coords else size
-            for dim, size in self.target.sizes.items()
-        }
+        """The output's dimensions, as `mz.sample` and `mz.deterministic` take them.
+
+        One that has the name of the source's but other labels becomes, say, `observed_time`: a
+        model may use both. Observations match it under either name.
+        """
+        dims: dict[str, xr.DataArray | int] = {}
+        for dim, size in self.target.sizes.items():
+            ours, theirs = self.target.coords.get(dim), self.source.coords.get(dim)
+            same = size == self.source.sizes.get(dim, size)
+            same = same and (ours is None or theirs is None or ours.equals(theirs))
+            dims[dim if same else OBSERVED + dim] = (
+                size if ours is None else xr.DataArray(_without_bounds(ours))
+            )
+        return dims
 
     @property
     def valid(self) -> xr.DataArray:
@@ -132,7 +141,9 @@ class Operator:
         coords = {n: v for n, v in self.target.labels.items() if set(v.dims) <= set(made) - passed}
         for name, label in array.coords.items():
             is_stale = name in self.source.coords and name not in self.target.coords
-            if set(label.dims) <= passed and not is_stale:
+            is_replaced = name in order and name not in passed
+            is_replaced = is_replaced or (name in coords and coords[str(name)].ndim > 0)
+            if set(label.dims) <= passed and not is_stale and not is_replaced:
                 coords[str(name)] = label.variable
         coords = {name: _without_bounds(label) for name, label in coords.items()}
         attrs = _noted(array.attrs, self.notes)

@@ -71,9 +71,9 @@ class Frame:
         return is_rotated(self.mapping or {})
 
     def following(self, other: "Frame") -> "Frame":
-        """This frame with the dimensions that `other` has too at the end, and in its order."""
-        dims = [dim for dim in self.dims if dim not in other.dims]
-        dims += [dim for dim in other.dims if dim in self.dims]
+        """This frame with the dimensions that `other` has too in the order of `other`."""
+        shared = (dim for dim in other.dims if dim in self.dims)
+        dims = [next(shared) if dim in other.dims else dim for dim in self.dims]
         return replace(self, sizes={dim: self.sizes[dim] for dim in dims})
 
     def find(self, role: Role) -> str | None:
@@ -113,6 +113,7 @@ class Frame:
         for dim, size in self.sizes.items():
             new |= sizes if dim in without else {dim: size}
         kept = {n: v for n, v in self.coords.items() if not set(v.dims) & set(without)}
+        kept = {name: label for name, label in kept.items() if name not in sizes}
         if any(dim in without for dim in self.axes("y", "x") or ()):
             kept = {n: v for n, v in kept.items() if "grid_mapping_name" not in v.attrs}
         periodic = tuple(dim for dim in self.periodic if dim not in without)

@@ -15,6 +15,7 @@ from mizzle.operators.curvilinear import (
     curvilinear_stencil,
     degrees,
     surface,
+    unit_vectors,
 )
 from mizzle.operators.frames import Frame, Labelled, source_frame
 from mizzle.operators.stencils import same_mapping
@@ -80,36 +81,42 @@ def axis_shares(frame: Frame, dim: str, cells: Floats) -> sparse.csr_array:
 def _by_pieces(source: Frame, target: Frame) -> tuple[list[str], list[str], sparse.csr_array]:
     """Shares for grids whose edges do not line up, by where pieces of one fall in the other."""
     start, end = _Cells(source, "source"), _Cells(target, "target")
-    cut, other = (start, end) if start.points is not None else (end, start)
-    if cut.points is None:
+    curved = [cells for cells in (start, end) if cells.corners is not None]
+    if not curved:
         raise DataError(f"Cannot regrid from {source.dims} to {target.dims}.")
-    sizes = [np.median(cells.areas[cells.areas > 0]) for cells in (cut, other)]
-    across = max(math.ceil(PIECES_ACROSS * math.sqrt(sizes[0] / sizes[1])), PIECES_ACROSS // 2)
-    corners = cell_corners(cut.points)
-    fractions = (np.arange(across) + 0.5) / across
-    blend = np.stack([1 - fractions, fractions], -1)
-    blend = np.einsum("ai,bj->abij", blend, blend).reshape(-1, 4)
+    cut = min(curved, key=lambda cells: cells.width)
+    other = end if cut is start else start
+    across = max(math.ceil(PIECES_ACROSS * cut.width / other.width), PIECES_ACROSS // 2)
+    corners = cut.corners
+    assert corners is not None
     quads = np.stack([corners[:-1, :-1], corners[:-1, 1:], corners[1:, :-1], corners[1:, 1:]], 2)
-    quads, blocks = quads.reshape(-1, 4, 3), []
-    for first in range(0, len(quads), step := max(PIECES_AT_ONCE // across**2, 1)):
-        pieces = blend @ quads[first : first + step]
-        found = other.containing(pieces.reshape(-1, 3))
-        rows = np.repeat(np.arange(len(pieces)), across**2)[found >= 0]
-        entries = (cut.areas[first + rows] / across**2, (rows, found[found >= 0]))
-        blocks.append(sparse.csr_array(entries, (len(pieces), len(other.areas))))
-    shared = sparse.vstack(blocks, "csr")
+    quads = quads.reshape(-1, 4, 3)
+    near = np.flatnonzero(other.may_touch(quads))
+    shared = sparse.csr_array((len(quads), len(other.areas)))
+    for first in range(0, len(near) * across**2, PIECES_AT_ONCE):
+        numbers = np.arange(first, min(first + PIECES_AT_ONCE, len(near) * across**2))
+        cell, up, right = np.unravel_index(numbers, (len(near), across, across))
+        cell, up, right = near[cell], (up + 0.5) / across, (right + 0.5) / across
+        blend = np.stack(
+            [(1 - up) * (1 - right), (1 - up) * right, up * (1 - right), up * right], -1
+        )
+        found = other.containing(np.einsum("pc,pcv->pv", blend, quads[cell]))
+        cell, found = cell[found >= 0], found[found >= 0]
+        shared = shared + sparse.csr_array(
+            (cut.areas[cell] / across**2, (cell, found)), shared.shape
+        )
     shared = sparse.csr_array(shared.T if cut is start else shared)
     return list(start.dims), list(end.dims), scale_rows(shared, end.areas)
 
 
 class _Cells:
-    """A grid on the sphere. `points` are the unit vectors of one that is not rectilinear."""
+    """A grid on the sphere. `corners` are unit vectors, for one that is not rectilinear."""
 
     def __init__(self, frame: Frame, what: str) -> None:
         curved, axes = surface(frame), frame.axes("latitude", "longitude")
-        self.points = curved[1] if curved else None
-        if curved:
-            self.dims, self.areas = curved[0], cell_areas(cell_corners(curved[1])).ravel()
+        self.corners = cell_corners(curved[1]) if curved else None
+        if curved and self.corners is not None:
+            self.dims, self.areas = curved[0], cell_areas(self.corners).ravel()
         elif axes:
             self.dims, self.edges = axes, [cells_of(frame, dim, frame, dim) for dim in axes]
             heights = np.ptp(np.sin(np.radians(self.edges[0])), axis=1)
@@ -119,15 +126,29 @@ class _Cells:
                 f"The {what}, on {frame.dims}, is not a grid with a latitude and a longitude or a "
                 "grid mapping, nor on the other's axes. For stations, use `interpolate`."
             )
+        self.width = math.sqrt(np.median(self.areas[self.areas > 0]))
+
+    def may_touch(self, quads: Floats) -> np.ndarray:
+        """Which of the cells with corners `quads` reach a ball that holds this grid."""
+        outline = self.corners
+        if outline is None:
+            lat, lon = (np.linspace(edges.min(), edges.max(), 65) for edges in self.edges)
+            outline = unit_vectors(*np.meshgrid(lat, lon))
+        centre = np.nanmean(outline, axis=(0, 1))
+        radius = 1.01 * np.nanmax(np.linalg.norm(outline - centre, axis=-1))
+        reach = np.linalg.norm(quads - quads[:, :1], axis=-1).max(axis=1)
+        return np.asarray(np.linalg.norm(quads[:, 0] - centre, axis=-1) <= radius + reach)
 
     def containing(self, vectors: Floats) -> np.ndarray:
         """The flat index of the cell that holds each of `vectors`, or -1."""
-        if self.points is not None:
+        if self.corners is not None:
             vectors = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
-            found = curvilinear_stencil(cell_corners(self.points), vectors)
-            row, column = np.divmod(found.indices[:, 0], self.points.shape[1] + 1)
-            inside = found.inside & (row < self.points.shape[0]) & (column < self.points.shape[1])
-            return np.where(inside, row * self.points.shape[1] + column, -1)
+            found = curvilinear_stencil(self.corners, vectors)
+            rows, columns = (size - 1 for size in self.corners.shape[:2])
+            row, column = np.divmod(found.indices[:, 0], columns + 1)
+            return np.where(
+                found.inside & (row < rows) & (column < columns), row * columns + column, -1
+            )
         index, inside = 0, True
         for edges, values, wraps in zip(self.edges, degrees(vectors), (False, True), strict=True):
             order = np.argsort(edges[:, 0] + 1e-9 * edges[:, 1])

@@ -104,6 +104,8 @@ def test_what_is_ambiguous_is_named_with_its_remedy(text_file, text, message, op
     [
         ("", "is empty"),
         ("a,b,c\n1,2.5,3\n4,5.5,6\n7,8.", "middle of its last row"),
+        ("a,b\nlost,2.5\n1.5,3\n2.5,4\n", "'a' on line 2 .* holds 'lost'"),
+        ("a\n<0.1\n1.5\n2.5\n", "'a' on line 2 .* holds '<0.1'"),
         ("a,b\n", "Cannot find a table"),
         ("1.5,2.5\n3.5,4.5\n", "needs a line of column names"),
         ("a,b,a\n1,2,3\n", "2 columns called 'a'"),
@@ -183,6 +185,8 @@ def test_tables_join_select_and_take_the_users_spelling(text_file, tmp_path):
 def test_dates_of_a_spreadsheet_and_of_another_calendar(text_file):
     with pytest.raises(mz.DataError, match="days since 1899-12-30"):
         mz.open_observations(path := text_file("date,v\n32888,1\n"))
+    with pytest.raises(mz.DataError, match="days since 1899-12-30"):
+        mz.open_observations(text_file("time,v\n32888.5,1\n", "other.csv"))
     dataset = mz.open_observations(path, units={"date": "days since 1899-12-30"})
     assert dataset["time"] == np.datetime64("1990-01-15")
     dataset = mz.open_observations(text_file("date,v\n2001-02-30,1\n"), calendar="360_day")
@@ -213,3 +217,10 @@ def test_only_exact_repeats_are_dropped(text_file, caplog):
     assert (
         "repeat another exactly" in caplog.text and "more than one row for year = 1" in caplog.text
     )
+
+
+def test_a_station_is_one_however_it_is_typed_and_wherever_its_position_is_given(text_file):
+    text = "year,station,lat,v\n1,Oslo,60,1\n2,Oslo,,2\n3,OSLO.,60,3\n1,a,5,4\n1,A,6,5"
+    assert mz.open_observations(text_file(text)).sizes["station"] == 4
+    v = mz.open_observations(text_file(text.removesuffix("\n1,A,6,5")))["v"]
+    assert v.sel(station="Oslo").values.tolist() == [1, 2, 3] and v.lat.values.tolist() == [60, 5]

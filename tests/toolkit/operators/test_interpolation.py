@@ -168,3 +168,14 @@ def test_a_stencil_has_flat_indices_over_the_variables_own_dimensions():
 def test_the_equator_of_a_real_ocean(shared_data):
     sst = xr.load_dataset(shared_data / "netcdf_quirks" / "oisst_reduced.nc").sst
     assert interpolate(sst, {"lat": 1, "lon": -150})(sst).item() == pytest.approx(26.5, abs=0.1)
+
+
+def test_the_times_of_a_track_replace_a_snapshots_own():
+    field = globe().assign_coords(time=np.datetime64("1999-01-01"))
+    for dim in ("time", "report"):
+        track = {
+            "time": (dim, pd.date_range("2000", periods=2)),
+            "lat": (dim, [1, 3]),
+            "lon": (dim, [0, 2]),
+        }
+        assert interpolate(field, track)(field).time.dt.year.values.tolist() == [2000, 2000]

@@ -194,3 +194,9 @@ def test_observations_choose_their_own_operators():
 def test_what_cannot_be_done_is_named(build, message):
     with pytest.raises(mz.errors.MizzleError, match=message):
         build()
+
+
+def test_a_small_fine_grid_inside_a_large_coarse_one():
+    source = turned(lambda lat, lon: 7 + 0 * lat)
+    fine = {"lat": np.linspace(0, 0.1, 11), "lon": np.linspace(180, 180.1, 11)}
+    np.testing.assert_allclose(regrid(source, fine)(source), 7)

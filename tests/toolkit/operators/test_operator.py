@@ -98,10 +98,9 @@ def test_a_fit_through_an_operator_with_a_station_outside(field, chain, method):
         gain = mz.sample("gain", dist.Normal(0.0, 10.0))
         noise = mz.sample("noise", dist.LogNormal(np.log(0.1), 1e-3))
         expected = chain(gain * mz.data(field.fillna(0)))
-        mz.sample("seen", dist.Normal(expected, noise), obs=3 * pattern, dims=observed_dims)
+        mz.sample("seen", dist.Normal(expected, noise), obs=3 * pattern, dims=chain.dims)
 
-    observed_dims = {"year": 2, "station": 3}
-    pattern = pattern.rename(time="year").drop_vars("year")
+    assert list(chain.dims) == ["observed_time", "station"]
     gain = mz.infer(model, method, seed=0, progress=False).posterior["gain"]
     precision = float((pattern**2).sum()) / 0.01 + 0.01
     assert float(gain.mean()) == pytest.approx(3, abs=0.3 * precision**-0.5)
