@@ -27,7 +27,8 @@ MISSING = frozenset(
 )  # fmt: skip
 
 _NUMBER = re.compile(
-    r"[-+(]?((\d{1,3}([ .,']\d{3})+|\d+)([.,]\d*)?|[.,]\d+)([eEdD][-+]?\d+)?[-)]?|[-+]?inf(inity)?",
+    r"[-+(]?((\d{1,3}([ .,']\d{3})+|\d+)([.,]\d*)?|[.,]\d+)([eEdD][-+]?\d+)?[-)]?"
+    r"|[-+]?inf(inity)?|[-+]?\d?\.\d+[-+]\d{3}",
     re.IGNORECASE,
 )
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -92,6 +93,8 @@ def decimal_mark(cells: Texts, separator: str, where: Where) -> str:
 def parse_numbers(cells: Texts, decimal: str, where: Where) -> "pd.Series[float]":
     """Tidy `cells` as floats. Anything else is an error."""
     plain = cells.str.replace(r"^\((.*)\)$|^(.*\d)-$", r"-\1\2", regex=True)
+    # Fortran leaves out the E when an exponent has three digits.
+    plain = plain.str.replace(r"(?<=\d)(?=[-+]\d{3}$)", "e", regex=True)
     grouped = plain.str.fullmatch(_GROUPED[decimal])
     plain = plain.mask(grouped, plain[grouped].str.replace(rf"[^-\d{decimal}]", "", regex=True))
     wrong = ~cells.str.fullmatch(_NUMBER) | plain.str.contains(

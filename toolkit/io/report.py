@@ -27,7 +27,7 @@ class Report:
         return ", ".join(f"{n:,} {why}" for why, n in (+self.masked[name]).most_common())
 
     def remarks(self) -> list[str]:
-        dropped = [f"Left out {n:,} reports {why}." for why, n in (+self.dropped).items()]
+        dropped = [f"Left out {_count(n, 'report')} {why}." for why, n in (+self.dropped).items()]
         return [*dropped, *self.notes]
 
     def log(self, variables: list[str]) -> None:
@@ -35,8 +35,12 @@ class Report:
         surprises = [name for name in variables if set(+self.masked[name]) - {DECLARED}]
         for name in surprises[:MOST_LOGGED]:
             total = self.masked[name].total()
-            logger.warning(f"{total:,} values of {name!r} are left out: {self.reasons(name)}.")
+            logger.warning(f"Left out {_count(total, 'value')} of {name!r}: {self.reasons(name)}.")
         if rest := surprises[MOST_LOGGED:]:
-            logger.warning(f"So are some of {len(rest)} more variables. See `mizzle inspect`.")
+            logger.warning(f"Likewise in {len(rest)} more variables. See `mizzle inspect`.")
         for remark in self.remarks():
             logger.warning(remark)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

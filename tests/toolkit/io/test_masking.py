@@ -53,10 +53,7 @@ def test_each_reason_is_counted(raw_file, caplog):
             )
         )
     )
-    assert (
-        "4 values of 'v' are left out: 2 marked as missing, 1 never written, 1 outside"
-        in caplog.text
-    )
+    assert "4 values of 'v': 2 marked as missing, 1 never written, 1 outside" in caplog.text
 
 
 def test_the_user_states_codes_and_ranges_or_turns_checks_off(raw_file):

@@ -134,6 +134,7 @@ def test_a_lone_column_and_numbered_columns(text_file):
         2,
         3,
     ]
+    assert read_table(text_file("v\n1.0-100\n2.5+103\n"))["v"].tolist() == [1e-100, 2.5e103]
     assert list(read_table(text_file("0,1\n1.5,2\n"))) == ["0", "1"]
 
 
