@@ -65,6 +65,8 @@ def _share_names(files: list[Contents]) -> None:
     for contents in files[1:]:
         for name in contents.variables.keys() - first.variables.keys():
             ours = roles.get(contents.role(name)) if contents.is_axis(name) else None
+            if contents.role(name) == "level" and not contents.data.keys() & first.data.keys():
+                ours = None  # Another variable may well have other levels.
             ours = ours or (find_name(name, first.variables) if is_table(contents.path) else None)
             if ours and ours not in contents.variables and ours not in contents.sizes:
                 contents.rename(name, ours)

@@ -6,6 +6,7 @@ from scipy import sparse
 
 from mizzle.errors import DataError, listing
 from mizzle.io.matching import are_means
+from mizzle.io.periods import counts_years
 from mizzle.operators.base import Operator
 from mizzle.operators.curvilinear import surface
 from mizzle.operators.frames import Frame, Labelled, source_frame
@@ -25,35 +26,30 @@ def to_observations(
     """
     frame, target = source_frame(source, mask), Frame.of(observations)
     operator, left = Operator(frame, frame, []), list(frame.dims)
-    if _is_grid(frame) and _is_grid(target):
+    curved, gridded = surface(frame), _is_grid(target)
+    if gridded and _is_grid(frame):
         operator = operator.then(regrid, target)
-        left = [
-            d
-            for d in left
-            if d not in (curved[0] if (curved := surface(frame)) else horizontal_axes(frame))
-        ]
+        left = [dim for dim in left if dim not in (curved[0] if curved else horizontal_axes(frame))]
     if _are_periods(frame, target, observations):
         operator = operator.then(time_mean, target)
         left.remove(str(frame.find("time")))
-    if any(target.counterpart(dim, frame) for dim in left) or (
-        surface(frame) and not _is_grid(target)
-    ):
+    placed = [dim for dim in left if dim in frame.coords and target.counterpart(dim, frame)]
+    if placed or (curved and not gridded):
         operator = operator.then(interpolate, target, over=left)
     made = operator.target
-    unplaced = [dim for dim in made.dims if dim not in target.dims and made.sizes[dim] > 1]
-    unmodelled = [dim for dim in target.dims if dim not in made.dims and target.sizes[dim] > 1]
-    if unplaced or unmodelled:
+    dims = dict.fromkeys([*made.dims, *target.dims])
+    if unmatched := [dim for dim in dims if made.sizes.get(dim, 1) != target.sizes.get(dim, 1)]:
         raise DataError(
             f"The observations, on {target.dims}, cannot be matched with the model's {frame.dims} "
-            f"along {listing([*unplaced, *unmodelled])}. Select or average along that first."
+            f"along {listing(unmatched)}. Select or average along that first."
         )
     # Dimensions of length one come and go freely.
     extra = {dim: 1 for dim in made.dims if dim not in target.dims}
     lacking = {dim: 1 for dim in target.dims if dim not in made.dims}
-    steps = [Average(Matrix(sparse.csr_array(np.ones((1, 1))), extra, lacking), 0.0)] * bool(
-        extra or lacking
-    )
-    return Operator(frame, target, [*operator.steps, *steps], operator.notes)
+    steps = list(operator.steps)
+    if extra or lacking:
+        steps.append(Average(Matrix(sparse.csr_array(np.ones((1, 1))), extra, lacking), 0.0))
+    return Operator(frame, target, steps, operator.notes)
 
 
 def _is_grid(frame: Frame) -> bool:
@@ -70,14 +66,7 @@ def _are_periods(source: Frame, target: Frame, observations: xr.DataArray) -> bo
     moving = (place := target.find("latitude")) and names[0] in target.coords[place].dims
     if moving or not target.coords[names[0]].to_index().is_unique:
         return False
-    record = Record.of(
-        target,
-        "target",
-        years=bool(
-            np.issubdtype(target.coords[names[0]].dtype, np.number)
-            and source.find("time") == "year"
-        ),
-    )
-    return are_means(observations.attrs, names) or bool(
-        record.times and record.times.resolution in ("year", "month")
-    )
+    time = str(source.find("time"))
+    times = Record.of(target, "target", years=counts_years(time, source.coords[time].attrs)).times
+    is_coarse = times is not None and times.resolution in ("year", "month")
+    return is_coarse or are_means(observations.attrs, names)
