@@ -3,11 +3,10 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
-import xarray as xr
 from torch import Tensor
 
 from mizzle.assimilation.choice import parse_method
@@ -15,12 +14,10 @@ from mizzle.assimilation.cycling import Chance, Cycler
 from mizzle.assimilation.experiment import Experiment
 from mizzle.assimilation.interface import as_dataset
 from mizzle.assimilation.method import Method
-from mizzle.assimilation.noise import Uncertainty
-from mizzle.assimilation.observed import Errors, Observations
+from mizzle.assimilation.observed import Observations
 from mizzle.assimilation.system import System
 from mizzle.assimilation.twin import Twin
 from mizzle.dynamics.base import Dynamics
-from mizzle.dynamics.inputs import Labelled
 from mizzle.errors import GradientError, SettingsError, listing
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import PLACEMENT, Placement, Value, as_tensor
@@ -38,9 +35,10 @@ _NUMBERS_ELSEWHERE, _DRAWS_A_TASK = 2**24, 64
 class FilterLikelihood:
     """The log likelihood of `observations` as a function of the parameters of `dynamics`.
 
-    It sums each cycle's log density of the observations given the forecast. The arguments are
-    those of `assimilate`. `seed` fixes every random number, so that equal parameters score equally.
-    There is no background check, as a draw would gain from what it had rejected.
+    It sums each cycle's log density of the observations given the forecast. The `arguments` are
+    the method's settings, and those of `assimilate` from `error` to `model_error` but `estimate`.
+    `seed` fixes every random number, so that equal parameters score equally. There is no
+    background check, as a draw would gain from what it had rejected.
     """
 
     def __init__(
@@ -49,21 +47,17 @@ class FilterLikelihood:
         observations: Observations | Twin,
         method: str | Method = "letkf",
         *,
-        error: Errors = None,
-        initial: Labelled | xr.DataTree | None = None,
-        spread: Uncertainty | None = None,
-        spin_up: float = 0.0,
-        start: Any = None,
-        times: Any = None,
-        params: Mapping[str, float] | None = None,
-        model_error: Uncertainty | None = None,
         seed: int = 0,
-        **settings: Any,
+        **arguments: Any,
     ) -> None:
-        given = dict(locals())
-        own = {name: given[name] for name in Experiment.__annotations__ if name in given}
-        own |= {"method": parse_method(method, settings), "initial": as_dataset(initial)}
-        self.experiment, self.key = Experiment(**own), Key.from_seed(seed)
+        shared = {field.name for field in fields(Experiment)} - {"estimate"}
+        own = {name: arguments.pop(name) for name in shared & arguments.keys()}
+        own |= {
+            "method": parse_method(method, arguments),
+            "initial": as_dataset(own.get("initial")),
+        }
+        self.experiment = Experiment(dynamics=dynamics, observations=observations, **own)
+        self.key = Key.from_seed(seed)
         if not self.experiment.method.has_likelihood:
             name = type(self.experiment.method).__name__
             raise SettingsError(f"{name} has no likelihood. Choose a filter.")
@@ -74,6 +68,8 @@ class FilterLikelihood:
         """One score, or one for each entry of the parameters. Minus infinity after a blow-up."""
         dynamics, names = self.experiment.dynamics, list(params)
         dynamics.check_names(names, dynamics.parameters, "parameter")
+        if not names:
+            raise SettingsError("Give one or more parameters at which to score the filter.")
         values = torch.stack(torch.broadcast_tensors(*map(as_tensor, params.values())), -1)
         context = current_run().context
         context.costly = True

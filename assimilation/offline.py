@@ -59,7 +59,7 @@ def analyse(
     if not names:
         raise DataError("No variable differs between the members.")
     prior = whole[names].transpose("member", ...)
-    valid = prior.notnull().all("member")
+    valid = _shared_points(prior)
 
     dynamics = _Snapshot(prior, bounds or {}, periodic)
     observed, now = _timed(described(observations, error, dynamics), time_of(prior))
@@ -119,6 +119,19 @@ class _Snapshot(Dynamics):
 
     def step(self, state: State, params: State, time: float, dt: float) -> State:
         return state
+
+
+def _shared_points(members: xr.Dataset) -> xr.Dataset:
+    """Where every member has a value."""
+    finite = members.map(np.isfinite)
+    for name, mask in finite.items():
+        counts = mask.to_numpy().reshape(len(mask), -1).sum(1)
+        if len(failed := np.flatnonzero(2 * counts < counts.max())):
+            raise DataError(
+                f"Most of {name!r} is NaN or infinite in member {listing(failed)}, counting from "
+                "0. Leave out the runs that blew up."
+            )
+    return finite.all("member")
 
 
 def _varies(field: xr.DataArray) -> bool:

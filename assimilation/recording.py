@@ -149,12 +149,12 @@ class Recorder:
         if not network.size:
             return
 
-        def seen(members: Tensor) -> Tensor:
+        def seen(members: Tensor) -> list[Tensor]:
             predicted = network.predict(self.system.unpack(members.flatten(0, 1), network.names))
-            return predicted.reshape(*members.shape[:2], -1).mean(1)
+            return in_chunks(moments, predicted.reshape(*members.shape[:2], -1))
 
-        change = seen(ensembles["analysis"]) - seen(ensembles["forecast"])
-        tables, ranks = verification.innovation_scores(records, change, generator)
+        (before, _), (after, left) = (seen(ensembles[stage]) for stage in STAGES)
+        tables, ranks = verification.innovation_scores(records, after - before, left, generator)
         for source, table in enumerate(tables):
             self.source_ranks[source] += verification.histogram(ranks[source], self.members)
             for name, score in table.items():

@@ -118,7 +118,9 @@ def problems_of(groups: dict[str, xr.Dataset], completed: int) -> tuple[bool, li
         counts["untimely"] = int(observations["untimely"][index])
         if not counts["used"] + counts["withheld"] or counts["rejected"] > counts["used"] > 0:
             fates = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-            problems.append(f"Few or none of the observations of {name} were used: {fates}.")
+            problems.append(
+                f"Few or none of the observations of {name} were used: {fates or 'it has none'}."
+            )
     if (replaced := int(diagnostics["replaced"].sum())) > completed:
         problems.append(f"Members blew up {replaced:,} times. Shorten the model's time step.")
     return diverged, problems
@@ -126,12 +128,15 @@ def problems_of(groups: dict[str, xr.Dataset], completed: int) -> tuple[bool, li
 
 def _diverged(recorder: Recorder) -> NDArray[np.bool_]:
     tables = recorder.by_source
-    counts = np.sum([tables[kind] for kind in COUNTS], 0)
-    squares, counts = np.nansum(tables["chi_square"] * counts, 1), counts.sum(1)
-    length = max(_FEWEST_CYCLES, int(_FEWEST_VALUES * len(counts) / max(counts.sum(), 1)))
-    seen = _trailing(counts, length)
-    # The last term allows for chance, where there are few values.
-    flags = _trailing(squares, length) > _INNOVATION_RATIO * seen + 10 * np.sqrt(seen)
+    offered = np.sum([tables[kind] for kind in COUNTS], 0)
+    length = max(_FEWEST_CYCLES, int(_FEWEST_VALUES * len(offered) / max(offered.sum(), 1)))
+    flags = np.zeros(len(offered), bool)
+    # Inflation can match the spread to the innovations of a lost filter, but not to its residuals.
+    for name, counts in (("chi_square", offered), ("residual_chi_square", tables["used"])):
+        squares = _trailing(np.nansum(tables[name] * counts, 1), length)
+        seen = _trailing(counts.sum(1), length)
+        # The last term allows for chance, where there are few values.
+        flags |= squares > _INNOVATION_RATIO * seen + 10 * np.sqrt(seen) + 1e-9
     for index, name in enumerate(recorder.system.dynamics.variables):
         if name in recorder.truth:
             error, spread = (

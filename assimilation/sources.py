@@ -162,7 +162,7 @@ class _Reader:
             self.error_units = str(error.attrs.get("units") or self.stated)
             self.errors = self._matched(error, "error")
         elif (number := as_floats(error)).ndim or not np.isfinite(number):
-            raise DataError(f"{self.owner} needs a number or a DataArray as its error: {error!r}.")
+            raise DataError(f"{self.owner} needs a finite number or a DataArray as its error.")
         else:
             self.errors = xr.Variable((), number)
         is_mask = isinstance(share, xr.DataArray)

@@ -31,6 +31,7 @@ INNOVATIONS = {
     "withheld_forecast_rms": "root mean square of withheld observation minus forecast",
     "withheld_analysis_rms": "root mean square of withheld observation minus analysis",
     "chi_square": "mean squared innovation over its expected variance, rejected ones included",
+    "residual_chi_square": "mean squared residual over the variance of the error and the analysis",
 }
 LEADS = {
     "forecast_rms": "root mean square of observation minus the forecast from `lead` cycles before",
@@ -60,11 +61,12 @@ def histogram(ranks: Tensor, members: int) -> "np.typing.NDArray[np.int64]":
 
 
 def innovation_scores(
-    records: Sequence[Record], change: Tensor, generator: torch.Generator
+    records: Sequence[Record], change: Tensor, left: Tensor, generator: torch.Generator
 ) -> tuple[list[dict[str, Tensor]], list[Tensor]]:
     """For each source: `COUNTS` and `INNOVATIONS` in each cycle, and the observations' ranks.
 
-    The `records` share a network. `change` is what the analysis did to the mean prediction.
+    The `records` share a network. `change` is what the analysis did to the mean prediction,
+    and `left` is the variance that it left.
     """
     values = stacked([record.batch.values for record in records])
     precision = stacked([record.batch.precision for record in records])
@@ -85,6 +87,9 @@ def innovation_scores(
     innovation, expected = values - mean, variance + errors.square()
     residual, squared = innovation - change, innovation.square()
     surprise = (squared / expected).clamp(max=_LARGEST_SURPRISE)
+    # For an observation from earlier in the cycle, the change is only a guess.
+    allowed = errors.square() + left + (change.square() if records[0].batch.stops else 0.0)
+    misfit = (residual.square() / allowed).clamp(max=_LARGEST_SURPRISE)
 
     def of_source(span: slice) -> dict[str, Tensor]:
         def over(mask: Tensor, entries: Tensor) -> Tensor:
@@ -103,6 +108,7 @@ def innovation_scores(
             "withheld_forecast_rms": over(withheld, squared).sqrt(),
             "withheld_analysis_rms": over(withheld, residual.square()).sqrt(),
             "chi_square": over(offered, surprise),
+            "residual_chi_square": over(used, misfit),
         }
 
     spans = records[0].batch.network.segments

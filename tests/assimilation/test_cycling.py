@@ -103,6 +103,15 @@ def test_divergence_is_reported():
     assert result.attrs["diverged"] and result["diagnostics"]["diverged"][-1]
 
 
+def test_inflation_does_not_hide_divergence_where_the_truth_is_unknown():
+    truth = mz.simulate(Lorenz96(), 0.05 * np.arange(150), spin_up=5, seed=0)
+    observed = truth + np.random.default_rng(0).normal(size=(150, 40))
+    options = {"error": 1.0, "initial": truth.isel(time=0), "spread": 1.0, "seed": 0}
+    with pytest.warns(mz.ConvergenceWarning, match="The filter diverged"):
+        result = da.assimilate(Lorenz96(), observed, "etkf", members=8, **options)
+    assert da.summary(result, skip=100)["x"]["chi_square"] < 2
+
+
 def test_adaptive_inflation_answers_model_error_and_spares_unobserved_points(still):
     wrong = twin(cycles=250, truth={"params": {"forcing": 6.0}}, members=10)
     assert da.summary(wrong, skip=100)["x"]["analysis_rmse"] < 0.75

@@ -77,6 +77,8 @@ def test_what_would_lose_data_is_refused(members, files, buoys, tmp_path):
         da.analyse(files, buoys, error=0.5, folder=tmp_path)
     with pytest.raises(mz.SettingsError, match="at least two members"):
         da.analyse(tmp_path / "member0" / "restart.nc", buoys, error=0.5)
+    with pytest.raises(mz.DataError, match="infinite in member 2"):
+        da.analyse(members.where(members["member"] != 2), buoys, error=0.5)
     top = float(members["sst"].max())
     packing = {
         "dtype": "int16",
