@@ -79,6 +79,8 @@ def read_run_file(run: str, changes: dict[str, Any], schema: type[Schema]) -> Sc
     Paths in a file are relative to that file, and paths in `changes` to the working folder.
     """
     path, shipped = Path(run).expanduser(), shipped_run_files()
+    if not path.is_file() and Path(f"{path}.toml").is_file():
+        path = Path(f"{path}.toml")  # The user's own copy comes before a shipped one.
     if not path.is_file() and run.removesuffix(".toml") not in shipped:
         raise SettingsError(
             f"There is no run file {run}, and none ships by that name. {choices(run, shipped)}"
