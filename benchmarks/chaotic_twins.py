@@ -1,6 +1,6 @@
 """Twin experiments on time averages: how often the intervals hold the truth, and what a fit costs.
 
-python benchmarks/chaotic_twins.py [--seeds 2] [CASE ...]
+python benchmarks/chaotic_twins.py [--seeds N] [CASE ...]
 """
 
 import argparse
@@ -23,6 +23,7 @@ class Case:
     length: float
     spin_up: float
     fixed: dict = field(default_factory=dict)
+    settings: dict = field(default_factory=lambda: {"ess": 200})
 
 
 CASES = {
@@ -46,8 +47,9 @@ CASES = {
         TwoScaleLorenz96(12, fast_size=4, dt=0.005),
         {"forcing": 17.0, "coupling": 1.2, "amplitude_ratio": 8.0, "speed_ratio": 7.0},
         ["x", "x^2", "y", "y^2", "x*y"],
-        length=50,
+        length=20,
         spin_up=1,
+        settings={"members": 10, "ess": 100},
     ),
 }
 
@@ -60,7 +62,7 @@ def twin(case, seed):
         case.dynamics, record, case.statistics, spin_up=case.spin_up, params=case.fixed, seed=seed
     )
     with warnings.catch_warnings(action="ignore", category=mz.ConvergenceWarning):
-        fit = mz.infer(model, "eks", runs=4, ess=200, seed=seed, progress=False)
+        fit = mz.infer(model, "eks", runs=4, seed=seed, progress=False, **case.settings)
         table = mz.summary(fit)
     return table.assign(truth=pd.Series(case.truth), converged=fit.attrs["converged"])
 

@@ -112,7 +112,7 @@ def annual_table(data: xr.Dataset, names: Sequence[str], owner: str) -> xr.Datas
     if len(table.dims) != 1 or any(array.ndim != 1 for array in table.values()):
         raise DataError(
             f"{owner} must be one series along years, but has the dimensions {dict(table.sizes)}. "
-            "Select one run, and average it over the globe."
+            "Select one run (`select` under [observations]), and average it over the globe."
         )
     (dim,) = table.dims
     labels = (find_name(str(name), data.variables) for name in ("year", dim, "time"))
