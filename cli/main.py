@@ -95,6 +95,21 @@ def _add_command(name: str, module: str, summary: str) -> None:
             _run(work, run_file, output, progress=not quiet)
 
 
+@app.command()
+def init(
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="[NAME]", help="A shipped run file, or your model as file.py:name."),
+    ] = None,
+    out: Annotated[str | None, _option("FILE", "The run file. By default NAME.toml.")] = None,
+    traceback: Traceback = False,
+) -> None:
+    """Write a run file to start from, or list those that ship."""
+    with _explaining_errors(traceback):
+        starting = _import("starting")
+        starting.start(name, out) if name else starting.list_shipped()
+
+
 _add_command("calibrate", "calibration", "Fit a model to observations, and save the posterior.")
 _add_command("simulate", "simulation", "Run a model forward, and save its fields.")
 _add_command("emulate", "emulation", "Fit an emulator to a simulator's runs, and save it.")
@@ -110,6 +125,19 @@ def inspect(
     """Show what is understood of some observations: axes, units, times, and what is masked."""
     with _explaining_errors(traceback):
         _import("inspection").run(files, _changes(assignments))
+
+
+@app.command()
+def report(
+    result: Annotated[str, typer.Argument(metavar="RESULT", help="A netCDF file of mizzle's.")],
+    out: Annotated[str | None, _option("FILE", "The page. By default RESULT.html.")] = None,
+    traceback: Traceback = False,
+) -> None:
+    """Write one page on a result, and on whether to trust it."""
+    with _explaining_errors(traceback):
+        page = out or f"{result.removesuffix('.nc')}.html"
+        _, verdict = _import("report.page").write_report(result, page).verdict
+        print(f"Wrote {page}. {verdict}.")
 
 
 def _run(work: ModuleType, run_file: Any, output: Path, *, progress: bool) -> None:

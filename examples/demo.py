@@ -6,6 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 import mizzle as mz
+from mizzle.cli.report.page import write_report
 from mizzle.models import cloud_advection, make_cloud_sequence
 
 TRUTH = {"u": 12.0, "v": -7.0, "growth": -1e-4, "diffusivity": 300.0}
@@ -41,14 +42,17 @@ def main(folder):
     mz.save(make_cloud_sequence(**TRUTH, seed=1), folder / "clouds.nc")
 
     frames = mz.open_observations(folder / "clouds.nc")
-    fit = mz.infer(cloud_advection(frames), seed=0)
+    model = cloud_advection(frames)
+    fit = mz.predict(model, mz.infer(model, seed=0), draws=500, seed=0)
+    fit["prior"] = mz.predict(model, seed=0)["prior"]
 
     table = mz.summary(fit)
     table.insert(0, "truth", table.index.map(TRUTH))
     print(table.to_string(float_format="{:.4g}".format))
     mz.save(fit, folder / "wind.nc")
     draw(frames, fit).savefig(folder / "wind.png", dpi=80)
-    print(f"Wrote clouds.nc, wind.nc and wind.png in {folder}")
+    write_report(folder / "wind.nc", folder / "report.html")
+    print(f"Wrote clouds.nc, wind.nc, wind.png and report.html in {folder}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,13 @@
+from .arrays import fields as fields
+from .corner import pairs as pairs
+from .corner import ruled_out as ruled_out
 from .emulation import main_effects as main_effects
 from .emulation import sobol_indices as sobol_indices
 from .emulation import validation as validation
 from .filters import filter_errors as filter_errors
 from .filters import innovations as innovations
 from .filters import rank_histogram as rank_histogram
+from .posterior import loss as loss
 from .posterior import marginals as marginals
+from .posterior import traces as traces
+from .predictive import predictions as predictions

@@ -1,0 +1,1 @@
+"""`mizzle report`: a saved result as one page."""
