@@ -18,7 +18,10 @@ LENGTHS, _EDDY_LENGTH = (0.15, 0.3, 0.6, 1.2, 2.4), 0.25
 # The log deviation of the priors on the strength of the field, and of the eddies.
 _LOG_SPREAD = 1.5
 # The variability of the uniform wind, times these, is their prior median.
-_FIELD_STRENGTH, _EDDY_STRENGTH = 2.0, 0.25
+_FIELD_STRENGTH, _EDDY_STRENGTH = 5.0, 0.25
+# The power of the likelihood in weighing the field's strength. Frames too noisy to align well
+# understate it, and a prior that is too tight costs more than one that is too wide.
+_TRUST = 0.25
 # The score's variance over its nominal one, where the intervals are too few to tell.
 _DISPERSION = 1.5
 # The score's real response to a wind over its nominal one, as the filters blur it. Twin
@@ -178,7 +181,7 @@ def prior_covariance(
         modes = Modes.of(likelihood, kernel)
         ratios = variances * modes.strengths.square()
         explained = modes.estimates.square() * ratios / (1 + ratios)
-        logs.append(((explained - ratios.log1p()).sum(1) - standard**2) / 2)
+        logs.append((_TRUST * (explained - ratios.log1p()).sum(1) - standard**2) / 2)
     weights = torch.cat(logs).softmax(0).view(len(kernels), -1) @ variances
     return (weights[..., None] * torch.stack(kernels)).sum(0)
 

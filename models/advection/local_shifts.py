@@ -21,6 +21,8 @@ from mizzle.models.advection.regression import Bands, Problem, Sums, weighted
 _SAMPLE = 6
 # No place counts as having a residual of less than this share of the typical one.
 _QUIETEST = 0.3
+# Filtered slopes count in full only up to this many times the strength of the plain ones.
+_LEAKAGE = 2.0
 # The pixels over which a residual's size is averaged.
 _NEIGHBOURHOOD = 5.0
 # The independent values over which the frames' agreement is. With fewer, places where noise
@@ -61,9 +63,12 @@ def measure(level: Level, motion: Motion) -> Evidence:
         residual, first, second = bands.whitened(problem, weights)
         slope, noise = (first + second) / 2, (first - second) / 2
         fields = [*(slope * residual), *_products(slope), *_products(noise)]
-        fields += [residual.square(), problem.window.square()]
+        weight, unfiltered = problem.window.square(), (problem.first + problem.second).square()
+        fields += [residual.square(), weight, weight * (unfiltered[0] + unfiltered[1])]
         pooled.append(torch.stack([down @ (field @ across.T) for field in fields]))
-    score, gram, apart, squares, area = torch.stack(pooled, 1).double().split([2, 3, 3, 1, 1])
+    score, gram, apart, squares, area, own = (
+        torch.stack(pooled, 1).double().split([2, 3, 3, 1, 1, 1])
+    )
 
     spacing = float(lattice.spacing.mean()) / level.factor
     passes = max(1, round(2 * (_NEIGHBOURHOOD / spacing) ** 2))
@@ -73,6 +78,9 @@ def measure(level: Level, motion: Motion) -> Evidence:
     precision = (
         1 / (variance + _QUIETEST * typical + 1e-9 * strength.sum() / area.sum())
     ).nan_to_num(0.0, 0.0)
+    # The filters leak slopes into clear sky and round the edges, where they show no motion.
+    own, filtered = (_smooth(x, 2) / x.sum((-2, -1), keepdim=True) for x in (own, strength))
+    precision = precision * (_LEAKAGE * own / filtered).nan_to_num(0.0).clamp(max=1)
     score, gram, agreed = precision * score, precision * gram, precision * (gram - apart)
 
     strength, shared = gram[0] + gram[2], agreed[0] + agreed[2]

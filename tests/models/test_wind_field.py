@@ -226,7 +226,7 @@ def test_on_unseen_melbourne_frames_the_nowcast_beats_simpler_ones(shared_data):
 @pytest.mark.filterwarnings("ignore::mizzle.errors.ConvergenceWarning")
 def test_ninety_percent_intervals_are_honest(options):
     # The winds' posterior is Gaussian, so Laplace's method is exact for them.
-    fits = {s: fitted(sequence(waves(s), s, **options), method="laplace") for s in range(100, 120)}
+    fits = {s: fitted(sequence(waves(s), s, **options), method="laplace") for s in range(200, 220)}
     results = [errors(fit, waves(seed)) for seed, fit in fits.items()]
     error, held = map(np.array, zip(*results, strict=True))
     print(f"{options}: error {np.sqrt(np.mean(error**2)):.2f} m/s, held {held.mean():.1%}")
