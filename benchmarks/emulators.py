@@ -10,7 +10,6 @@ import os
 import resource
 import subprocess
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
@@ -19,18 +18,9 @@ os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS
 import numpy as np
 import pandas as pd
 import xarray as xr
+from peers.cpu_time import timed
 
 from mizzle.emulators import GaussianProcess, HistoryMatch, validate
-
-
-def timed(function, repeats=1):
-    """The least time, and the result."""
-    seconds = []
-    for _ in range(repeats):
-        start = time.process_time()
-        result = function()
-        seconds.append(time.process_time() - start)
-    return min(seconds), result
 
 
 def skill(truth, mean, deviation):
@@ -62,13 +52,13 @@ def accuracy(x, y, folder):
 
 def side_by_side(x, y, arguments):
     held, count = x.index % 5 == 4, arguments.points
-    fitting, gp = timed(lambda: GaussianProcess().fit(x[~held], y[~held]), 3)
+    gp, fitting = timed(lambda: GaussianProcess().fit(x[~held], y[~held]), 3)
     points = np.random.default_rng(0).random((count, x.shape[1]))
     points *= np.ptp(x.to_numpy(), axis=0)
     points += x.min().to_numpy()
     match = HistoryMatch(y.iloc[4], error=0.1 * y.std()).wave(gp)
-    scoring = timed(lambda: match.implausibility(points))[0]
-    screening, kept = timed(lambda: match.plausible(points))
+    scoring = timed(lambda: match.implausibility(points))[1]
+    kept, screening = timed(lambda: match.plausible(points))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
     row = "| {} | {:.2f} | {} | {:.3f} | {:.1%} |"
@@ -102,8 +92,8 @@ def large_designs():
     for name, truth, noise in (("Friedman", friedman, 0.5), ("Six waves", waves, 0.0)):
         y = truth + generator.normal(0, noise, len(x))
         fits = [timed(lambda n=n, y=y: GaussianProcess().fit(x[:n], y[:n])) for n in (20_000, 2000)]
-        errors = [np.sqrt(np.mean((gp.predict(x[-2000:]) - truth[-2000:]) ** 2)) for _, gp in fits]
-        print(f"| {name} | {noise} | {fits[0][0]:.1f} | {errors[0]:.4f} | {errors[1]:.4f} |")
+        errors = [np.sqrt(np.mean((gp.predict(x[-2000:]) - truth[-2000:]) ** 2)) for gp, _ in fits]
+        print(f"| {name} | {noise} | {fits[0][1]:.1f} | {errors[0]:.4f} | {errors[1]:.4f} |")
 
 
 def main():

@@ -29,7 +29,9 @@ def decompose(values: Tensor, weights: Tensor, rank: int | None) -> EOFs:
     anomalies = values - mean
     gram = (anomalies * weights) @ anomalies.T
     variances, modes = _leading(gram)
-    count = min(rank or _automatic_rank(variances[: min(values.shape)]), len(variances))
+    count = min(
+        rank or _automatic_rank(variances[: min(values.shape)], len(values)), len(variances)
+    )
     modes, sizes = modes[:, :count], variances[:count].sqrt()
     patterns = anomalies.T @ modes / sizes
     # The sign of an eigenvector is arbitrary, and would differ between devices.
@@ -54,13 +56,14 @@ def _leading(gram: Tensor) -> tuple[Tensor, Tensor]:
     return variances[real].flip(0), modes[:, real].flip(1)
 
 
-def _automatic_rank(variances: Tensor) -> int:
+def _automatic_rank(variances: Tensor, runs: int) -> int:
     """Stop when little is left, or at the flat tail that noise gives."""
     left = variances.flip(0).cumsum(0).flip(0)
     useful = left > _UNEXPLAINED * variances.sum()
     if len(variances) >= 2 * _MOST_EOFS:
         useful &= variances > 4 * variances.median()
-    return max(1, min(int(useful.sum()), _MOST_EOFS))
+    # The correlations of many EOFs' errors, taken from few runs, make a posterior too narrow.
+    return max(1, min(int(useful.sum()), _MOST_EOFS, max(runs // 7, _MOST_EOFS // 2)))
 
 
 def fill_gaps(values: Tensor, weights: Tensor, rank: int | None) -> Tensor:

@@ -65,7 +65,7 @@ class Output:
         sizes, modes = torch.linalg.eigh(standard @ standard.T)
         count = min(_MOST_LEFTOVER_MODES, len(errors) // 3, int((sizes > 1e-9 * sizes[-1]).sum()))
         # Patterns fitted to a sample explain less of a new run, so some stays on the diagonal.
-        factor = math.sqrt(0.6) * errors.T @ modes[:, len(modes) - count :]
+        factor = math.sqrt(0.5) * errors.T @ modes[:, len(modes) - count :]
         diagonal, live = variance - factor.square().sum(1), variance > 0
         # A cell that few runs have stirred is not to be trusted far beyond its neighbours.
         share = (diagonal / self.spread.square())[live].median() if live.any() else 0.0

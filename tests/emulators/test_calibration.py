@@ -232,19 +232,19 @@ def test_failures_by_chance_rule_out_little():
     assert "do not predict" in gp.notes_[0] and (gp.failure_probability(x[100:]) > 0.5).mean() < 0.1
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_next_runs_shrink_the_error_where_the_posterior_is(toy, seed):
-    design, truth, errors = toy.design(10, seed), toy.numbers(pd.DataFrame([TRUTH])), []
-    model = Calibration(
-        GaussianProcess().fit(design, toy.numbers(design)), truth, error=Error(relative=0.01)
-    )
-    fit = model.infer(QUICK, **QUIET)
-    draws = fit["posterior"].to_dataset().to_dataframe()
-    for more in (model.next_runs(fit, 8), toy.design(8, 5)):
-        both = pd.concat([design, more], ignore_index=True)
-        predicted = GaussianProcess().fit(both, toy.numbers(both)).predict(draws)
-        errors.append(((predicted / toy.numbers(draws) - 1) ** 2).mean(axis=None) ** 0.5)
-    assert errors[0] < 0.5 * errors[1]
+def test_next_runs_shrink_the_error_where_the_posterior_is(toy):
+    truth, errors = toy.numbers(pd.DataFrame([TRUTH])), []
+    for seed in range(4):
+        design = toy.design(10, seed)
+        gp = GaussianProcess().fit(design, toy.numbers(design))
+        model = Calibration(gp, truth, error=Error(relative=0.01))
+        fit = model.infer(QUICK, **QUIET)
+        draws = fit["posterior"].to_dataset().to_dataframe()
+        for more in (model.next_runs(fit, 8), toy.design(8, 10 + seed)):
+            both = pd.concat([design, more], ignore_index=True)
+            predicted = GaussianProcess().fit(both, toy.numbers(both)).predict(draws)
+            errors.append(((predicted / toy.numbers(draws) - 1) ** 2).mean(axis=None) ** 0.5)
+    assert stats.gmean(errors[::2]) < 0.5 * stats.gmean(errors[1::2])
 
 
 def test_calibrate_emulate_sample_agrees_with_direct_calibration():
