@@ -1,7 +1,6 @@
 """One layout for a file's coordinates, however it stored them."""
 
 import functools
-import re
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from mizzle.io.points import report_dimension, station_label
 from mizzle.io.projections import is_rotated, to_geographic
 from mizzle.io.report import Report
 from mizzle.io.time_axes import settle_time
+from mizzle.io.units import in_degrees
 
 DEGREES = {"latitude": "degrees_north", "longitude": "degrees_east"}
 _RANKS = {"time": 0, "level": 2, "latitude": 3, "y": 3, "longitude": 4, "x": 4}
@@ -101,21 +101,20 @@ def _settle_position(contents: Contents, name: str, report: Report) -> None:
         values = as_written(values)
     if role in DEGREES and name not in contents.bounds.values():
         units = str(attrs.get("units", "")).lower()
-        values = np.degrees(values) if units.startswith("rad") else values
-        values = -values if re.search(r"w(est)?$", units) else values
+        values = in_degrees(values, units)
         beyond = np.abs(values) > (90.001 if role == "latitude" else 720)
         if _is_grid_axis(contents, name):
-            in_degrees = units.startswith(("deg", "rad", "°")) or (
+            is_angle = units.startswith(("deg", "rad", "°")) or (
                 units in ("", "1") and not beyond.any()
             )
-        elif in_degrees := units in ("", "1") or units.startswith(("deg", "rad", "°")):
+        elif is_angle := units in ("", "1") or units.startswith(("deg", "rad", "°")):
             if beyond.any():
                 report.note(f"{beyond.sum():,} impossible values of {name!r} are left out.")
                 values = np.where(beyond, np.nan, values)
             values = (
                 wrap_longitudes(values) if role == "longitude" and variable.ndim < 2 else values
             )
-        attrs = {**attrs, "units": DEGREES[role]} if in_degrees else attrs
+        attrs = {**attrs, "units": DEGREES[role]} if is_angle else attrs
     contents.variables[name] = new_variable(variable.dims, values, attrs)
 
 

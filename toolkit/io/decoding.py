@@ -78,6 +78,7 @@ class Decoder:
     def _rules(self, name: str, *, is_data: bool, is_axis: bool) -> Rules:
         options = self.options
         stated = [*options.missing.get(name, ()), *(options.missing.get("", ()) if is_data else ())]
+        is_axis = is_axis or name.lower() == "year"
         least = np.inf if is_axis or "sentinels" in options.ignore else 0 if is_data else 998
         return Rules(
             [] if is_axis else [code for code in stated if not isinstance(code, str)],

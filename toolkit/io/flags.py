@@ -21,7 +21,7 @@ _BAD = re.compile(
     r"|malfunction\w*|incorrect|wrong|corrupt\w*|unusable|spike|out(side)?(_of)?(_valid)?_range"
     r"|no_data|not_(good|valid|usable)|do_not_use)($|_)"
 )
-_DENIAL = re.compile(rf"(^|_)(no|not|without){_BAD.pattern.replace('(^|_)', '_', 1)}")
+_DENIAL = re.compile(rf"(^|_)(no|not|without|pass(ed|es)?){_BAD.pattern.replace('(^|_)', '_', 1)}")
 _DOUBTFUL = re.compile(r"suspect|suspicious|questionable|doubtful|dubious")
 
 

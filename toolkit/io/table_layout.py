@@ -68,6 +68,11 @@ def find_layout(text: str, path: Path, missing: frozenset[str]) -> Layout:
     header = labels[-2 if units else -1]
     first, repeats = labels[-1] + 1, {lines[header], lines[labels[-1]]}
     body = [SKIPPED if line in repeats else line for line in lines[first:]]
+    if kinds[0] == "text" and SKIPPED in body:
+        # A name such as "#1" is no comment.
+        for index, line in enumerate(text.split("\n")[first:]):
+            if re.match(r"#\w", line) and len(split(line, separator)) >= len(kinds):
+                body[index] = line
     footer = [first + 1 + index for index in _drop_footer(body, separator, kinds)]
     if (
         body
@@ -156,9 +161,20 @@ def _header_lines(
         # A row of both is either a detail above the header, or data with a word in them.
         elif values or any(map(_NEARLY_A_NUMBER.fullmatch, cells)):
             continue
+        elif number == labels[-1] + 1 and _is_a_named_row(row, rows[labels[-1]], kinds):
+            return labels
         elif is_full or _are_units(row, rows[labels[-1]], kinds):
             labels.append(number)
     return []
+
+
+def _is_a_named_row(row: Row, header: Row, kinds: list[Kind | None]) -> bool:
+    """Whether `row` is data like "Oslo,trace", with a word for its number, and not more header."""
+    names = [cell for cell, kind in zip(row, kinds, strict=False) if kind == "text"]
+    is_whole = len(set(filter(None, header))) >= len(kinds)
+    return (
+        is_whole and bool(names) and not any(name in MISSING or name[0] in "([" for name in names)
+    )
 
 
 def _names_by_number(row: Row, kinds: list[Kind | None]) -> bool:
@@ -170,10 +186,11 @@ def _names_by_number(row: Row, kinds: list[Kind | None]) -> bool:
     worded = any(
         _kind(cell) != kind != "text" for cell, kind in zip(row, kinds, strict=False) if kind
     )
+    years = len(numbers) == 2 and all(re.fullmatch(r"(19|20)\d\d", cell) for cell in numbers)
     counting = (
         whole and len(numbers) > 2 and numbers == sorted(set(numbers), key=lambda n: (len(n), n))
     )
-    return len(numbers) < len(row) and (worded or counting)
+    return len(numbers) < len(row) and (worded or counting or years)
 
 
 def _are_units(row: Row, above: Row, kinds: list[Kind | None]) -> bool:

@@ -104,20 +104,40 @@ def _with_time_of_day(
     variables, dates = contents.variables, contents.variables[name].data
     if dates.dtype.kind != "M" or (dates > dates.astype("datetime64[D]")).any():
         return dates, [name]
-    if "hour" in parts:
-        used = [parts[part] for part in ("hour", "minute") if part in parts]
-        minutes = sum(variables[own].data * n for own, n in zip(used, (60, 1), strict=False))
-        return dates + pd.to_timedelta(np.asarray(minutes), "min").to_numpy(), [name, *used]
+    numeric = [n for n, v in variables.items() if n.lower() == "time" and v.dtype.kind in "fiu"]
+    if "hour" in parts or (numeric and "units" not in variables[numeric[0]].attrs):
+        clock = {"hour": parts.get("hour") or numeric[0]} | parts
+        offsets = pd.to_timedelta(_seconds_of_day(contents, clock), "s").to_numpy()
+        return dates + offsets, [name, *(clock[p] for p in ("hour", "minute") if p in clock)]
     for other, variable in variables.items():
         if variable.dtype.kind == "U" and re.match("time|hour", other, re.IGNORECASE):
-            clock = r"(?i)^(\d\d?):(\d\d)(?::(\d\d(?:\.\d*)?))?\s*(?:([ap])m|Z|UTC)?$"
-            fields = pd.Series(variable.data).str.extract(clock)
+            pattern = r"(?i)^(\d\d?):(\d\d)(?::(\d\d(?:\.\d*)?))?\s*(?:([ap])m|Z|UTC)?$"
+            fields = pd.Series(variable.data).str.extract(pattern)
             hours, minutes, seconds = (fields[i].astype(float) for i in range(3))
             hours = hours.mask(fields[3].notna(), hours % 12 + 12 * fields[3].isin(["p", "P"]))
             if hours.notna().any():
                 offsets = pd.to_timedelta(3600 * hours + 60 * minutes + seconds.fillna(0), "s")
                 return dates + offsets.to_numpy(), [name, other]
     return dates, [name]
+
+
+def _seconds_of_day(contents: Contents, parts: dict[str, str]) -> Any:
+    hours = contents.variables[parts["hour"]].data
+    minutes = contents.variables[parts["minute"]].data if "minute" in parts else 0
+    # Loggers write half past one as 130.
+    if (
+        "minute" not in parts
+        and np.nanmax(hours) > 24
+        and (np.nanmax(hours) >= 100 or not (hours % 5).any())
+    ):
+        hours, minutes = np.divmod(hours, 100)
+    wrong = (hours < 0) | (minutes < 0) | (minutes >= 60) | (60 * hours + minutes > 24 * 60)
+    if wrong.any():
+        raise DataError(
+            f"Column {parts['hour']!r} of {contents.path} gives no time of day where it holds "
+            f"{contents.variables[parts['hour']].data[wrong][0]}. Write it as 13.5 or 1330."
+        )
+    return 3600.0 * hours + 60.0 * minutes
 
 
 def _from_parts(contents: Contents, parts: dict[str, str], calendar: str) -> Any:
@@ -128,11 +148,20 @@ def _from_parts(contents: Contents, parts: dict[str, str], calendar: str) -> Any
                 raise ValueError(f"some rows have no {part}")
         if parts["year"].lower() == "yy" and values["year"].max() < 100:
             raise ValueError("the years are not written in full")
-        seconds = 3600.0 * values.get("hour", 0) + 60.0 * values.get("minute", 0)
+        seconds = _seconds_of_day(contents, parts) if "hour" in parts else 0.0
         if "doy" in values and not {"month", "day"} <= values.keys():
-            seconds, values["month"], values["day"] = seconds + 86400.0 * (values["doy"] - 1), 1, 1
+            starts, ends = (dates_from_parts(values["year"] + n, 1, 1, 0, calendar) for n in (0, 1))
+            dates = dates_from_parts(
+                values["year"], 1, 1, seconds + 86400.0 * (values["doy"] - 1), calendar
+            )
+            lengths = (ends - starts).astype("timedelta64[D]").astype(int)
+            if (wrong := (values["doy"] < 1) | (values["doy"] >= lengths + 1)).any():
+                raise ValueError(f"{values['year'][wrong][0]} has no day {values['doy'][wrong][0]}")
+            return dates
         day = values.get("day", 1)
         return dates_from_parts(values["year"], values["month"], day, seconds, calendar)
+    except DataError:
+        raise
     except ValueError as error:
         raise DataError(
             f"The columns {', '.join(parts.values())} of {contents.path} give no dates: {error}. "

@@ -21,7 +21,7 @@ from mizzle.io.options import Options, as_list
 from mizzle.io.paths import PathLike, require_file
 from mizzle.io.roles import role_of
 from mizzle.io.sentinels import find_sentinels
-from mizzle.io.table_layout import SKIPPED, Layout, find_layout
+from mizzle.io.table_layout import SKIPPED, Layout, find_layout, split
 
 MAX_TABLE_BYTES = 2**29
 IDENTIFIER = re.compile(
@@ -114,14 +114,14 @@ def _column_names(layout: Layout, file: Path) -> tuple[list[str], dict[str, str]
             raise DataError(f"{file} has {len(headings)} names above {len(layout.kinds)} columns.")
         headings = ["", *headings]
     pairs = [split_units(heading) for heading in headings]
-    shared = Counter(name for name, _ in pairs)
+    shared = Counter(re.split(r"\s*[(\[]", heading)[0] for heading in headings)
     names = [
-        name if shared[name] == 1 else full for (name, _), full in zip(pairs, headings, strict=True)
+        name if shared[name] <= 1 else full for (name, _), full in zip(pairs, headings, strict=True)
     ]
     for name, count in Counter(filter(None, names)).items():
         if count > 1:
             raise DataError(f"{file} has {count} columns called {name!r}. Rename all but one.")
-    units = {name: unit for name, (_, unit) in zip(names, pairs, strict=True) if unit}
+    units = {name: unit for name, unit in pairs if unit and name in names}
     units |= {n: unit for n, unit in zip(names, layout.units, strict=False) if unit.strip("-")}
     return names, units
 
@@ -168,7 +168,13 @@ class _Body:
         # A cell beyond the header must be seen, not dropped or taken for an index.
         widest = max(map(str.count, self.lines, itertools.repeat(separator))) + 1
         if separator == " ":
-            widest = max(map(len, map(str.split, self.lines)))
+            widths = [len(split(x, " ") if '"' in x else x.split()) for x in self.lines]
+            widest = max(widths)
+            if min(widths) < len(self.layout.kinds):
+                raise DataError(
+                    f"Line {self.numbers[np.argmin(widths)]} of {self.file} has too few values, "
+                    "and spaces do not show which is missing. Write NA in its place."
+                )
         labels = {i: str for i, name in enumerate(self.names) if IDENTIFIER.fullmatch(name)}
         raw = pd.read_csv(
             io.StringIO("\n".join(self.lines)),

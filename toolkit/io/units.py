@@ -93,8 +93,20 @@ def is_difference(name: object, attrs: Mapping[Any, Any]) -> bool:
     if (stated := str(attrs.get("units_metadata"))).endswith(("difference", "on_scale")):
         return stated.endswith("difference")
     names = (name, attrs.get("standard_name"), attrs.get("long_name"))
-    words = r"anom|difference|standard.(error|deviation)|uncertainty"
+    words = (
+        r"anom|difference|uncertainty|deviation|(diurnal|daily|temperature)[ _]range|(?<![a-z])"
+        r"(err(or)?|std(ev)?|sd|rmse?|spread|trend|increment|dtr|(?<!climate.)change"
+        r"|warming(?!.level)|bias(?!.?(corr|adj)))(?![a-z])"
+    )
     return bool(re.search(words, " ".join(map(str, names)), re.IGNORECASE))
+
+
+def in_degrees(values: NDArray[Any], units: object) -> NDArray[Any]:
+    """Latitudes or longitudes in degrees north or east."""
+    text = str(units).lower()
+    values = np.degrees(values) if text.startswith("rad") else values
+    is_reversed = re.fullmatch(r"(deg(ree)?s?[_ ]?|°)(w|west|south)|.*[_ °]s", text)
+    return -values if is_reversed else values
 
 
 def _is_same_quantity(start: Any, end: Any) -> bool:

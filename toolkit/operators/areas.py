@@ -9,6 +9,7 @@ from scipy import sparse
 
 from mizzle.errors import DataError, SettingsError, choices
 from mizzle.io.options import as_list
+from mizzle.io.roles import role_of
 from mizzle.io.selection import chosen
 from mizzle.operators.axes import cells_of
 from mizzle.operators.base import Operator
@@ -86,9 +87,11 @@ def _areas(
             box = np.sort([[low, high]]).astype(np.float64)
             areas = areas * xr.Variable(dim, axis_shares(frame, dim, box).toarray()[0])
     # Other cells are in or out by their centres.
-    labels = dict(zip(("lat", "lon"), geographic(frame) or (), strict=False)) if boxes else {}
+    labels = (
+        dict(zip(("latitude", "longitude"), geographic(frame) or (), strict=False)) if boxes else {}
+    )
     for name, ends in boxes.items():
-        own = name if name in frame.labels else name[:3].lower()
+        own = name if name in frame.labels else str(role_of(name, {}))
         if (label := frame.labels.get(own, labels.get(own))) is None:
             raise DataError(f"The source has no coordinate {name!r}. {choices(name, frame.labels)}")
         if not set(label.dims) <= sizes.keys():

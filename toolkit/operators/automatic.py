@@ -1,5 +1,7 @@
 """Choosing the operators that take a model's output to some observations."""
 
+import re
+
 import numpy as np
 import xarray as xr
 from scipy import sparse
@@ -62,6 +64,19 @@ def _is_grid(frame: Frame) -> bool:
 
 def _are_periods(source: Frame, target: Frame, observations: xr.DataArray) -> bool:
     if not source.axes("time") or not (names := target.axes("time")) or target.sizes[names[0]] < 2:
+        return False
+    stated = re.findall(
+        rf"(?:time|{re.escape(names[0])}): (\w+)", str(observations.attrs.get("cell_methods"))
+    )
+    ours, theirs = (f.coords[str(f.find("time"))] for f in (source, target))
+    if ours.equals(theirs):
+        return False
+    for method in set(stated) - {"mean", "point"}:
+        raise DataError(
+            f"The observations are each a {method} over time, and only means and points can be "
+            f"matched. Have the model give that {method}, and choose its operators yourself."
+        )
+    if stated == ["point"]:
         return False
     moving = (place := target.find("latitude")) and names[0] in target.coords[place].dims
     if moving or not target.coords[names[0]].to_index().is_unique:

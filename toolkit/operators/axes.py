@@ -1,5 +1,6 @@
 """Positions along one axis: between which points they lie, and the cells around those points."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from mizzle.io.coordinates import as_written, order_longitudes
 from mizzle.io.matching import in_units
 from mizzle.io.periods import Times, counts_years
 from mizzle.io.roles import role_of
+from mizzle.io.units import in_degrees
 from mizzle.operators.frames import Frame
 
 Floats = NDArray[np.float64]
@@ -125,8 +127,19 @@ def numbers_like(frame: Frame, dim: str, label: xr.Variable, name: str) -> Float
         )
     if values.dtype == np.float32 and label.dims == (name,):
         values = as_written(values)
+    role = role_of(dim, axis.attrs)
+    if role in ("latitude", "longitude"):
+        return as_angles(values, label.attrs)
     units = "s" if axis.dtype.kind == "m" else axis.attrs.get("units")
-    return in_units(values, label.attrs, units, f"The coordinate {name!r}")
+    numbers = in_units(values, label.attrs, units, f"The coordinate {name!r}")
+    directions = {str(own.attrs.get("positive")).lower() for own in (axis, label)}
+    return -numbers if directions == {"up", "down"} else numbers
+
+
+def as_angles(values: NDArray[Any], attrs: Mapping[Any, Any]) -> Floats:
+    """Degrees north or east. A fill value is no position, however often it goes round."""
+    degrees = in_degrees(values.astype(np.float64), attrs.get("units"))
+    return np.where(np.abs(degrees) <= 720, degrees, np.nan)
 
 
 def cells_of(frame: Frame, name: str, like: Frame, dim: str) -> Floats:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mizzle.errors import DataError, listing
 from mizzle.io.matching import in_units
 from mizzle.io.projections import from_geographic, is_rotated, to_geographic
-from mizzle.operators.axes import Line, numbers_like
+from mizzle.operators.axes import Line, as_angles, numbers_like
 from mizzle.operators.frames import Frame, Labelled
 
 
@@ -97,7 +97,8 @@ def geographic(frame: Frame) -> tuple[xr.Variable, xr.Variable] | None:
     """The latitude and longitude of a frame's points, if it states them or a grid mapping does."""
     names = frame.find("latitude"), frame.find("longitude")
     if names[0] and names[1]:
-        return frame.coords[names[0]], frame.coords[names[1]]
+        north, east = (frame.coords[name] for name in (names[0], names[1]))
+        return _in_degrees(north), _in_degrees(east)
     names = frame.find("y"), frame.find("x")
     if frame.mapping is None or not names[0] or not names[1]:
         return None
@@ -109,6 +110,10 @@ def geographic(frame: Frame) -> tuple[xr.Variable, xr.Variable] | None:
     )
     lat, lon = to_geographic(frame.mapping, *y_and_x)
     return xr.Variable(y.dims, lat), xr.Variable(y.dims, lon)
+
+
+def _in_degrees(label: xr.Variable) -> xr.Variable:
+    return xr.Variable(label.dims, as_angles(label.to_numpy(), label.attrs))
 
 
 def together(*variables: xr.Variable) -> list[xr.Variable]:

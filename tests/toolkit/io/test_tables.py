@@ -106,6 +106,8 @@ def test_what_is_ambiguous_is_named_with_its_remedy(text_file, text, message, op
         ("a,b,c\n1,2.5,3\n4,5.5,6\n7,8.", "middle of its last row"),
         ("a,b\nlost,2.5\n1.5,3\n2.5,4\n", "'a' on line 2 .* holds 'lost'"),
         ("a\n<0.1\n1.5\n2.5\n", "'a' on line 2 .* holds '<0.1'"),
+        ("site,rain\nA,T\nB,2\nC,3\n", "'rain' on line 2 .* holds 'T'"),
+        ("a b c\n1 2 3\n4   6\n7 8 9\n", "Line 3 .* too few values"),
         ("a,b\n", "Cannot find a table"),
         ("1.5,2.5\n3.5,4.5\n", "needs a line of column names"),
         ("a,b,a\n1,2,3\n", "2 columns called 'a'"),
@@ -196,7 +198,7 @@ def test_dates_of_a_spreadsheet_and_of_another_calendar(text_file):
 
 def test_a_buoy_with_two_lines_of_header(text_file):
     text = "#YY MM DD hh mm WDIR WSPD\n#yr mo dy hr mn degT m/s\n"
-    text += "2020 1 2 3 50 999 5\n2020 1 2 4 50 20 6"
+    text += "2020 1 2 3 50 -999 5\n2020 1 2 4 50 20 6"
     dataset = mz.open_observations(text_file(text, "buoy.txt"))
     assert (
         dataset["time"][0] == np.datetime64("2020-01-02T03:50") and dataset["WSPD"].units == "m/s"
@@ -225,3 +227,23 @@ def test_a_station_is_one_however_it_is_typed_and_wherever_its_position_is_given
     assert mz.open_observations(text_file(text)).sizes["station"] == 4
     v = mz.open_observations(text_file(text.removesuffix("\n1,A,6,5")))["v"]
     assert v.sel(station="Oslo").values.tolist() == [1, 2, 3] and v.lat.values.tolist() == [60, 5]
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["year,doy,hour,v\n2021,2,{},1\n2021,2,{},2", "date,time,v\n2021-01-02,{},1\n2021-01-02,{},2"],
+)
+def test_a_loggers_hours_and_minutes(text_file, start):
+    times = mz.open_observations(text_file(start.format("0030", 2400)))["time"]
+    assert (times == pd.to_datetime(["2021-01-02 00:30", "2021-01-03 00:00"])).all()
+    with pytest.raises(mz.DataError, match="no time of day where it holds 99"):
+        mz.open_observations(text_file(start.format(3, 99)))
+    with pytest.raises(mz.DataError, match="2021 has no day 366"):
+        mz.open_observations(text_file("year,doy,v\n2021,366,1"))
+
+
+def test_names_that_look_like_something_else(text_file):
+    table = read_table(text_file("site,t (min),t (max)\n#1,1,2\n# a remark, 1, 2\nA3,3,4\n"))
+    assert list(table) == ["site", "t (min)", "t (max)"] and not table.attrs["units"]
+    assert table["site"].tolist() == ["#1", "A3"]
+    assert list(read_table(text_file("model,2000,2001\na,1.5,2.5\n"))) == ["model", "2000", "2001"]

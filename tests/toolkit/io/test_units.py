@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import mizzle as mz
-from mizzle.io.units import convert
+from mizzle.io.units import convert, is_difference
 
 
 @pytest.mark.parametrize(
@@ -46,3 +46,15 @@ def test_units_convert_both_ways(source, target, expected):
 def test_units_that_cannot_match_are_an_error(source, target, message):
     with pytest.raises(mz.DataError, match=message):
         convert(np.ones(1), source, target, "x")
+
+
+def test_differences_are_told_by_their_names():
+    for name in (
+        "t_error",
+        "temperature change since 1850",
+        "diurnal temperature range",
+        "tas_std",
+    ):
+        assert is_difference(name, {})
+    for name in ("bias-corrected temperature", "terrain temperature", "climate change run", "tas"):
+        assert not is_difference(name, {})

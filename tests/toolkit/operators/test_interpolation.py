@@ -179,3 +179,12 @@ def test_the_times_of_a_track_replace_a_snapshots_own():
             "lon": (dim, [0, 2]),
         }
         assert interpolate(field, track)(field).time.dt.year.values.tolist() == [2000, 2000]
+
+
+def test_positions_are_read_by_their_units_and_direction():
+    field = globe()
+    for lon, units in ((60, "degrees_west"), (-np.pi / 3, "radians")):
+        target = {"lat": 1, "lon": ("p", [lon, -999], {"units": units})}
+        np.testing.assert_allclose(interpolate(field, target)(field), [smooth(1, -60), np.nan])
+    column = xr.DataArray([1.0, 2, 3], {"z": ("z", [-1, 0, 1], {"positive": "up"})})
+    assert interpolate(column, {"z": ((), 0.5, {"positive": "down"})})(column) == 1.5

@@ -200,3 +200,12 @@ def test_a_small_fine_grid_inside_a_large_coarse_one():
     source = turned(lambda lat, lon: 7 + 0 * lat)
     fine = {"lat": np.linspace(0, 0.1, 11), "lon": np.linspace(180, 180.1, 11)}
     np.testing.assert_allclose(regrid(source, fine)(source), 7)
+
+
+def test_cell_methods_decide_between_a_mean_and_a_point():
+    days = series("2000", 731, "D")
+    yearly = days[[182, 547]]
+    operator = to_observations(days, yearly.assign_attrs(cell_methods="time: point"))
+    np.testing.assert_allclose(operator(days), yearly)
+    with pytest.raises(mz.DataError, match="each a maximum over time"):
+        to_observations(days, yearly.assign_attrs(cell_methods="time: maximum"))
