@@ -127,6 +127,8 @@ def _for_own_model(code: Path, function: str, run: Path) -> str:
 
     if not function.isidentifier():
         raise SettingsError(f"{function!r} is not the name of a function or a class.")
+    if code.resolve() == run.resolve():
+        raise SettingsError(f"{run} cannot be both the model and its run file.")
     if not code.exists():
         _create(code, _MODEL.format(function=function))
     model = find_function(f"{code}:{function}")

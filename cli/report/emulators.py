@@ -46,6 +46,10 @@ def of_emulator(path: Path) -> Report:
         report.cautions.append(
             f"R2 is under {_GOOD_R2} for {names}. Those outputs are noisy, or need more runs."
         )
+    report.basis = (
+        f"The lowest R2 is {scores['r2'].min():.3f}, and 95% intervals cover at least "
+        f"{scores['coverage'].min():.0%}. {report.basis}"
+    )
     caption = "The worst come first. Coverage is of 95% intervals, and 1 is a perfect R2."
     report.table("Validation", scores.sort_values("r2"), caption)
     design = pd.DataFrame(inputs.design.numpy(), columns=inputs.names).agg(["min", "median", "max"])

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from mizzle import plots
-from mizzle.cli.report.contents import MOST_ROWS, Report, first_of
+from mizzle.cli.report.contents import MOST_ROWS, Report, as_text, first_of
 from mizzle.errors import DataError
 from mizzle.inference.diagnostics import MAX_PARETO_K, MAX_R_HAT, MIN_ESS
 from mizzle.inference.tables import summary
@@ -27,11 +27,13 @@ _CHECKS = {
     "log_evidence": ("Log evidence", "For comparing models of the same observations."),
     "failed_evaluations": ("Failed runs", "Runs of the model that were rejected for failing."),
 }
+_JUDGED = ("R-hat", "Bulk ESS", "ESS", "Pareto k", "Misfit")
 _APPROXIMATIONS = ("svi", "laplace", "eks")
 _LIMITS = (
     "Checks judge the computation, not whether the model describes the data, and none can see a "
     "peak that the method never came near."
 )
+_NO_PRIOR = "The file holds no draws from the prior. mz.predict makes those."
 # Past this share of failed runs, where the model fails may be what shapes the posterior.
 _FAILED_SHARE = 0.05
 _MOST_OF_AN_ARRAY = 24
@@ -52,8 +54,13 @@ def of_fit(fit: xr.DataTree) -> Report:
             "at which it fails to be impossible."
         )
     checks = [(n, fit.attrs[key], text) for key, (n, text) in _CHECKS.items() if key in fit.attrs]
+    if not fit.attrs.get("problems") and (judged := [c for c in checks if c[0] in _JUDGED]):
+        figures = ", ".join(
+            f"{name} {as_text(round(value, 3 * (value < 10)))}" for name, value, _ in judged
+        )
+        report.basis = f"{figures}. {report.basis}"
     frame = pd.DataFrame(checks, columns=["check", "value", "meaning"]).set_index("check")
-    report.table("Checks", frame, "Each is for the worst variable.")
+    report.table("Checks", frame, "R-hat and ESS are those of the worst variable.")
     _describe_posterior(report, fit)
 
     is_spread = not fit.attrs.get("point_estimate")
@@ -115,6 +122,8 @@ def _describe_posterior(
         for dim in reversed(layout.own_dims(array)):
             array = array.head({dim: left})
             left //= array.sizes[dim]
+            if array[dim].dtype.kind == "f":
+                array = array.assign_coords({dim: [f"{x:.7g}" for x in array[dim].to_numpy()]})
         groups = {"/": xr.Dataset(attrs=attrs), "posterior": array.to_dataset()}
         parts.append(summary(xr.DataTree.from_dict(groups)))
         room -= len(parts[-1])
@@ -134,9 +143,9 @@ def _draw_posterior(report: Report, fit: xr.DataTree) -> None:
     count = shapes.count(()) or sum(map(math.prod, shapes))
     shown = len(quantities(fit, None))
     more, has_prior = first_of(count, shown, "quantities"), "prior" in fit.children
-    caption = "Where the two match, the data taught little." * has_prior + more
+    caption = "Where the two match, the data taught little." if has_prior else _NO_PRIOR
     report.picture(
-        "Prior and posterior" if has_prior else "Marginals", plots.marginals(fit), caption
+        "Prior and posterior" if has_prior else "Marginals", plots.marginals(fit), caption + more
     )
     if shown > 1:
         caption = "A narrow ridge means that the data fix only a combination of the two."

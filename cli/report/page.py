@@ -16,7 +16,8 @@ from mizzle.errors import SettingsError
 from mizzle.io.paths import PathLike, check_writable, require_file
 from mizzle.io.storage import load, replacing
 
-_IN_JSON, _SHOWN_ELSEWHERE = ("settings", "run_file", "parameters"), ("problems", "notes", "layout")
+_IN_JSON = {"settings": "Method", "run_file": "Run file", "parameters": "Fixed parameters"}
+_SHOWN_ELSEWHERE = ("problems", "notes", "layout")
 _MOST_SETTINGS = 300
 
 
@@ -79,7 +80,7 @@ def _settings(attrs: dict[Any, Any]) -> dict[str, list[tuple[str, str]]]:
     groups, rest = {}, {k: v for k, v in attrs.items() if k not in _SHOWN_ELSEWHERE}
     for name in filter(rest.__contains__, _IN_JSON):
         try:
-            groups[name.replace("_", " ").capitalize()] = list(_flat(json.loads(str(rest[name]))))
+            groups[_IN_JSON[name]] = list(_flat(json.loads(str(rest[name]))))
             del rest[name]
         except json.JSONDecodeError:
             pass  # Another program's attribute of the same name stays as text.

@@ -70,19 +70,23 @@ def of_assimilation(result: xr.DataTree) -> Report:
         basis + (", and by its distance from the known truth." if is_twin else "."),
     )
     table = summary(result, skip)
-    low, high = _CHI_SQUARE
+    (low, high), dims = _CHI_SQUARE, ("variable", "source")
     for name, ratio in table.reindex(["chi_square"]).iloc[0].dropna().items():
         if not low <= ratio <= high:
             report.cautions.append(
                 f"The innovations of {name} have {ratio:.2g} times the variance expected, so the "
                 f"spread or the stated error is too {'small' if ratio > 1 else 'large'}."
             )
+    groups = {name: result[name].to_dataset() for name in ("diagnostics", "observations")}
+    units = pd.concat(
+        [groups[name][f"{dim}_units"].to_series() for name, dim in zip(groups, dims, strict=True)]
+    )
+    table = table.rename(columns={n: f"{n} ({u})" for n, u in units.items() if u not in ("", "1")})
     caption = f"Counts and means over {cycles - skip:,} cycles"
     report.table("Scores", table, caption + f", after the first {skip:,}" * bool(skip) + ".")
 
-    groups = {name: result[name].to_dataset() for name in ("diagnostics", "observations")}
     count = max(groups["diagnostics"].sizes["variable"], groups["observations"].sizes["source"])
-    first = dict.fromkeys(("variable", "source"), slice(_MOST_SERIES))
+    first = dict.fromkeys(dims, slice(_MOST_SERIES))
     few = xr.DataTree.from_dict(
         {name: group.isel(first, missing_dims="ignore").load() for name, group in groups.items()}
     )

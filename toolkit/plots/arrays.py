@@ -1,5 +1,6 @@
 """Arrays of any shape: as maps with winds, as images in time, or as lines with intervals."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -12,12 +13,15 @@ from numpy.typing import NDArray
 
 from mizzle.errors import DataError, choices
 from mizzle.io.roles import role_of
+from mizzle.io.units import convert
 from mizzle.plots import layout
 from mizzle.plots.layout import Names
 
 MOST_VARIABLES, _MOST_LINES, _MOST_ARROWS = 9, 8, 16
-# How much of an array is read: points on a line or on an image's side, and draws of each.
-_MOST_POINTS, _MOST_PIXELS, _LINE_DRAWS, _IMAGE_DRAWS = 4000, 400, 1000, 100
+# How much of an array is read: points on a line, on one with a band, and on an image's side.
+_MOST_POINTS, _MOST_IN_A_BAND, _MOST_PIXELS = 50_000, 2000, 400
+# And as many of their draws as make this many values, within these limits.
+_MOST_VALUES, _FEWEST_DRAWS, _MOST_DRAWS = 4_000_000, 50, 4000
 _WINDS = {"eastward_wind": "u", "northward_wind": "v"}
 
 
@@ -47,7 +51,7 @@ def fields(
             raise DataError(f"There is no {wanted!r} along {dim!r}. {known}") from None
     names = layout.chosen(variables, drawable(data), MOST_VARIABLES)
     painters = [painter for name in names for painter in _painters(data, name)]
-    size, columns = ((3.8, 3.1), 3) if len(painters) > 4 else ((4.8, 3.6), 2)
+    size, columns = ((4.0, 3.0), 3) if len(painters) > 4 else ((4.8, 3.6), 2)
     figure, all_axes = layout.panels(len(painters), figure, size, columns)
     for axes, (paint, title) in zip(all_axes, painters, strict=True):
         paint(axes)
@@ -68,7 +72,7 @@ def drawable(data: xr.Dataset) -> list[str]:
 
 def interval(axes: Axes, array: xr.DataArray) -> NDArray[Any]:
     """The median and 90% interval along the one dimension of its own. Returns the positions."""
-    (dim,), draws = layout.own_dims(array), layout.pooled(array, _LINE_DRAWS)
+    (dim,), draws = layout.own_dims(array), layout.pooled(array, _draws(array))
     low, middle, high = layout.quantiles(draws, [0.05, 0.5, 0.95])
     x, is_line = layout.along(axes.xaxis, array, dim), layout.is_ordered(array, dim)
     # Whole numbers from 0 or 1 count things, which no line should join unless they are many.
@@ -84,8 +88,7 @@ def interval(axes: Axes, array: xr.DataArray) -> NDArray[Any]:
 
 def _painters(data: xr.Dataset, name: str) -> Iterator[tuple[Callable[[Axes], Any], str]]:
     """What draws each panel of a variable, and its title."""
-    data = layout.numbered(data, layout.own_dims(data[name]))
-    array = data[name]
+    array = layout.numbered(data[name], layout.own_dims(data[name]))
     dims = [dim for dim in layout.own_dims(array) if array.sizes[dim] > 1]
     roles = {role_of(dim, array[dim].attrs): dim for dim in dims}
     plane = [roles.get("latitude", roles.get("y")), roles.get("longitude", roles.get("x"))]
@@ -100,7 +103,7 @@ def _painters(data: xr.Dataset, name: str) -> Iterator[tuple[Callable[[Axes], An
         title = [where, "median and 90% interval" * is_sample]
         yield partial(_lines, array=array, time=time), "\n".join(filter(None, title))
         return
-    array = array.thin({dim: -(array.sizes[dim] // -_MOST_PIXELS) for dim in shown})
+    array = array.thin({dim: math.ceil(array.sizes[dim] / _MOST_PIXELS) for dim in shown})
     mean, deviation = _moments(array, shown)
     winds = _winds(data, place, shown) if is_map else None
     title = [where, "mean" * is_sample]
@@ -122,7 +125,9 @@ def _lines(axes: Axes, array: xr.DataArray, time: str | None) -> None:
     *across, dim = sorted(layout.own_dims(array), key=array.sizes.__getitem__)
     if across == [time] and array.sizes[dim] <= _MOST_LINES:
         across, dim = [dim], across[0]
-    array = layout.thinned(array, [dim], _MOST_POINTS)
+    array = layout.thinned(
+        array, [dim], _MOST_IN_A_BAND if layout.sample_dims(array) else _MOST_POINTS
+    )
     rows = [array.isel({d: index}) for d in across for index in range(array.sizes[d])]
     for row in rows or [array]:
         interval(axes, row)
@@ -130,10 +135,15 @@ def _lines(axes: Axes, array: xr.DataArray, time: str | None) -> None:
         axes.legend(axes.lines, list(map(_position, array[across[0]])), fontsize="x-small")
 
 
+def _draws(array: xr.DataArray) -> int:
+    each = math.prod(array.sizes[dim] for dim in layout.own_dims(array))
+    return min(max(_MOST_VALUES // each, _FEWEST_DRAWS), _MOST_DRAWS)
+
+
 def _moments(array: xr.DataArray, dims: list[str]) -> list[xr.DataArray]:
     samples = layout.sample_dims(array)
-    few = layout.thinned(array, samples, _IMAGE_DRAWS).compute().transpose(*samples, *dims)
-    draws = np.ma.masked_invalid(layout.pooled(few, _IMAGE_DRAWS))
+    few = layout.thinned(array, samples, _draws(array)).compute().transpose(*samples, *dims)
+    draws = np.ma.masked_invalid(layout.pooled(few, _MOST_DRAWS))
     frame = few.isel(dict.fromkeys(samples, 0))
     return [frame.copy(data=x.filled(np.nan)) for x in (draws.mean(0), draws.std(0))]
 
@@ -148,7 +158,13 @@ def _winds(data: xr.Dataset, place: dict[str, int], dims: list[str]) -> list[xr.
     if not {"u", "v"} <= found.keys():
         return None
     winds = data[[found["u"], found["v"]]]
-    steps = {dim: -(winds.sizes[dim] // -_MOST_ARROWS) for dim in dims}
+    try:
+        for wind in winds.data_vars.values():
+            convert(np.ones(1), str(wind.attrs.get("units", "1")), "m s-1", "A wind")
+    except DataError:
+        return None  # Other things than speeds are called u and v too.
+    winds = layout.numbered(winds, dims)
+    steps = {dim: math.ceil(winds.sizes[dim] / _MOST_ARROWS) for dim in dims}
     winds = winds.isel({dim: slice(step // 2, None, step) for dim, step in steps.items()})
     return [
         _moments(w.isel({d: place.get(d, 0) for d in layout.own_dims(w) if d not in dims}), dims)[0]
@@ -183,7 +199,7 @@ def _image(
             np.interp(winds[0][dim], array[dim], along)
             for dim, along in zip(array.dims[::-1], (x, y), strict=True)
         )
-        arrows = axes.quiver(east, north, *winds, scale=fastest * 14, ec="w", lw=0.3, width=0.006)
+        arrows = axes.quiver(east, north, *winds, scale=fastest * 12, ec="w", lw=0.4, width=0.009)
         key = f"{fastest:.2g} {winds[0].attrs.get('units', '')}"
         options = {"labelpos": "W", "fontproperties": {"size": "x-small"}}
         axes.quiverkey(arrows, 0.95, -0.2, float(f"{fastest:.2g}"), layout.plain(key), **options)

@@ -41,7 +41,8 @@ def marginals(
         axes.ticklabel_format(axis="x", scilimits=(-3, 5))
         axes.locator_params(axis="x", nbins=5)
     keys = {line.get_label(): line for a in all_axes for line in a.get_legend_handles_labels()[0]}
-    figure.legend(handles=keys.values(), loc="outside upper center", ncols=4, fontsize="small")
+    if keys:
+        figure.legend(handles=keys.values(), loc="outside upper center", ncols=4, fontsize="small")
     return figure
 
 
@@ -104,13 +105,13 @@ def _histograms(axes: Axes, draws: NDArray[np.float64], prior: NDArray[np.float6
         # As much of the prior as leaves the posterior a third of the axis.
         left, right, width = *np.quantile(prior, [0.01, 0.99]), last - first or np.inf
         first, last = np.clip(left, first - width, first), np.clip(right, last, last + width)
-    if (draws == draws.round()).all() and last - first < 2 * _BINS:
+    if (draws == draws.round()).all() and last - first < 2 * _BINS and abs(last) < 1e9:
         edges = coarse = np.arange(np.floor(first) - 0.5, np.ceil(last) + 1)
     else:
         # A constant may still differ in its last bits.
         pad = 1e-9 * abs(first) if last - first < 1e-12 * abs(first) else 0.0
         edges = np.linspace(first - pad, last + pad, _BINS * (1 + bool(len(prior))) + 1)
-        coarse = edges[::5]
+        coarse = edges[::8]
     axes.axvspan(low, high, color="0.92", label="90% interval", zorder=0)
     axes.stairs(_density(draws, edges), edges, fill=True, color="tab:blue", label="posterior")
     if len(prior):
