@@ -1,18 +1,17 @@
-"""Time `mizzle calibrate cloud_advection`, whole process, on made sequences and any real ones.
+"""Time `mizzle calibrate` of both winds, whole process, on made sequences and any real ones.
 
-python benchmarks/advection.py ['radar/*.nc' ...]
+OMP_NUM_THREADS=1 python benchmarks/advection.py ['radar/*.nc' ...]
 """
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import xarray as xr
 
+MODELS = ("cloud_advection", "wind_field")
 SIZES = [(64, 6), (256, 12), (256, 120), (1024, 12), (2048, 12)]
 MAKE = (
     "import sys, mizzle as mz; size, frames = map(int, sys.argv[2:]); mz.save("
@@ -20,40 +19,31 @@ MAKE = (
 )
 
 
-def measure(pattern, method, output, repeats):
-    """The median seconds, the peak memory in GB, and the posterior."""
-    command = [Path(sys.executable).with_name("mizzle"), "calibrate", "cloud_advection", "--quiet"]
-    command += ["--obs", pattern, "--out", output, "--method", method, "--seed", "0"]
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-        seconds.append(time.perf_counter() - start)
-        if status:
-            sys.exit(f"{pattern} failed")
-    return (
-        statistics.median(seconds),
-        usage.ru_maxrss * 1024 / 1e9,
-        xr.load_dataset(output, group="posterior"),
-    )
+def measure(model, pattern, output):
+    """The CPU seconds, the peak memory in GB, and the posterior."""
+    command = [Path(sys.executable).with_name("mizzle"), "calibrate", model, "--quiet"]
+    command += ["--obs", pattern, "--out", output, "--seed", "0"]
+    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    if status:
+        sys.exit(f"{pattern} failed")
+    posterior = xr.load_dataset(output, group="posterior")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9, posterior
 
 
 def main(folder):
-    jobs = [
-        (pattern, pattern, method, 3)
-        for pattern in sys.argv[1:]
-        for method in ("auto", "hmc", "svi")
-    ]
+    jobs = [(pattern, model, pattern) for pattern in sys.argv[1:] for model in MODELS]
     for size, frames in SIZES:
         path = folder / f"{size}-{frames}.nc"
         # In a process of its own, since a child's peak memory starts from its parent's.
         subprocess.run([sys.executable, "-c", MAKE, path, str(size), str(frames)], check=True)
-        jobs.append((f"{frames} frames of {size} by {size}, wind 4, -3", path, "auto", 1))
-    print("| Input | Method | Seconds | GB | u | v |\n|---|---|---|---|---|---|")
-    for label, pattern, method, repeats in jobs:
-        seconds, memory, posterior = measure(pattern, method, folder / "wind.nc", repeats)
-        winds = " | ".join(f"{posterior[n].mean():.2f} +- {posterior[n].std():.2f}" for n in "uv")
-        print(f"| {label} | {method} | {seconds:.1f} | {memory:.2f} | {winds} |", flush=True)
+        label = f"{frames} frames of {size} by {size}, wind 4, -3"
+        jobs += [(label, model, path) for model in MODELS]
+    print("| Input | Model | CPU seconds | Peak GB | u, m/s | v, m/s |\n|---|---|---|---|---|---|")
+    for label, model, pattern in jobs:
+        seconds, memory, posterior = measure(model, pattern, folder / "wind.nc")
+        means = (posterior.get(f"mean_{name}", posterior[name]) for name in "uv")
+        winds = " | ".join(f"{wind.mean():.2f} +- {wind.std():.2f}" for wind in means)
+        print(f"| {label} | `{model}` | {seconds:.1f} | {memory:.2f} | {winds} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def main():
 
     one, two = (milliseconds(FunctionSimulator(busy, workers=n), 48) for n in (1, 2))
     print(f"\nRuns of 0.1 s: workers=2 is {one / two:.2f} times as fast as workers=1")
-    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with Client(n_workers=2, **options) as client:
         milliseconds(FunctionSimulator(busy), 8, client=client)
         two = milliseconds(FunctionSimulator(busy), 48, client=client)

@@ -85,6 +85,7 @@ def nowcast(
     coords[time] = xr.Variable(time, times, images[time].attrs)
     array = xr.DataArray(result.cpu().numpy(), coords, ("member", *images.dims), attrs=images.attrs)
     attrs = {"title": "An ensemble nowcast", "evolve": int(evolve), "seed": key.seed}
+    attrs["problems"] = fit.attrs.get("problems", "")
     return frames.as_given(array).to_dataset(name=images.name).assign_attrs(attrs | provenance())
 
 

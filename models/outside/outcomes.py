@@ -63,8 +63,12 @@ class Output:
             result = result.to_xarray()
         if isinstance(result, xr.DataArray):
             result = result.to_dataset(name=result.name or UNNAMED)
-        if isinstance(result, dict) and any(isinstance(v, xr.DataArray) for v in result.values()):
-            result = xr.Dataset(result)
+        if isinstance(result, tuple) and len({np.shape(item) for item in result}) > 1:
+            return Failure("returned a tuple; return a dict, which names each output")
+        if isinstance(result, Mapping):
+            result = {k: v for k, v in result.items() if not isinstance(v, str | None)}
+            if any(isinstance(value, xr.DataArray | pd.Series) for value in result.values()):
+                result = xr.Dataset({k: _labelled(str(k), v) for k, v in result.items()})
         labels = None
         if isinstance(result, xr.Dataset):
             others = [name for name, v in result.data_vars.items() if v.dtype.kind not in "fiub"]
@@ -105,6 +109,13 @@ class Output:
                 if dim not in ours or not ours[dim].equals(theirs[dim]):
                     return f"gave other {dim!r} coordinates than the other runs"
         return None
+
+
+def _labelled(name: str, value: Any) -> xr.DataArray:
+    value = value.to_xarray() if isinstance(value, pd.Series) else value
+    if isinstance(value, xr.DataArray):
+        return value
+    return xr.DataArray(value, dims=own_dims(name, np.ndim(value) + 1)[1:])
 
 
 Outcome: TypeAlias = Output | Failure

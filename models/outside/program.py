@@ -90,7 +90,9 @@ class ProgramSimulator(OutsideSimulator):
             for template in self._templates:
                 template.filled(example)
             absolute = [path for path in map(Path, self.command) if path.is_absolute()]
-            named = absolute + [path for t in self._templates for path in paths_in(t.text)]
+            values = [Path(word.partition("=")[2]) for word in self.command if "=/" in word]
+            inside = [path for template in self._templates for path in paths_in(template.text)]
+            named = [*absolute, *values, *inside]
             files = [*self.template, *with_what_they_call([*self._data.among(named), *self.inputs])]
             # Only names and contents count, so that a project can move and keep its runs.
             words = [Path(word).name if Path(word) in files else word for word in self.command]
@@ -161,7 +163,8 @@ class ProgramSimulator(OutsideSimulator):
         try:
             return Output.of((self.read or self._open)(path))
         except Exception as error:
-            cause = error if isinstance(error, DataError) else repr(error)
+            # The reader's advice is about options that only observations have.
+            cause = str(error).split(". ")[0] if isinstance(error, DataError) else repr(error)
             return Failure(f"wrote an output that cannot be read: {cause}")
 
     def _open(self, path: Path) -> xr.Dataset:
@@ -190,6 +193,9 @@ def _anchored(command: Paths, in_run: set[str]) -> list[str]:
         )
 
     def anchored(word: str) -> str:
+        option, equals, value = word.partition("=")
+        if equals and not os.path.isfile(word):  # noqa: PTH113
+            return f"{option}={anchored(value)}"
         ours = os.path.isfile(word) and Path(word).parts[0] not in in_run  # noqa: PTH113
         return str(Path(word).absolute()) if ours else word
 

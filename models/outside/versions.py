@@ -58,6 +58,12 @@ def with_what_they_call(programs: Iterable[Path]) -> list[Path]:
             # "$(dirname $0)/../bin/model" leaves the word "/../bin/model".
             paths = [Path(word), script.parent / word.lstrip("/")] if "/" in word else []
             paths += [beside[name] for name in (word, f"{word}.py") if name in beside]
+            module = word.lstrip(".").partition(".")[0]
+            if script.suffix == ".py" and re.search(
+                rb"(from|import|,)\s+\.*%s" % re.escape(os.fsencode(module)), text
+            ):
+                paths += [beside[f"{module}.py"]] if f"{module}.py" in beside else []
+                paths += sorted(beside[module].rglob("*.py")) if module in beside else []
             found += [path for path in map(_code_at, paths) if path and path not in found]
     return found
 
@@ -142,8 +148,8 @@ class _Describer(pickle._Pickler):
             return tuple, (), _class_parts(obj) if isinstance(obj, type) else _function_parts(obj)
         if isinstance(obj, staticmethod | classmethod):
             return tuple, (), obj.__func__
-        if isinstance(obj, property):
-            return tuple, (), obj.fget
+        if isinstance(obj, property | functools.cached_property):
+            return tuple, (), obj.fget if isinstance(obj, property) else obj.func
         if callable(obj) and not isinstance(obj, type) and hasattr(obj, "__wrapped__"):
             return tuple, (), obj.__wrapped__
         return NotImplemented
@@ -174,7 +180,11 @@ def _module_parts(module: types.ModuleType) -> list[Any]:
 
 
 def _class_parts(kind: type) -> list[Any]:
-    own = {k: v for k, v in vars(kind).items() if k[0] != "_" or isinstance(v, types.FunctionType)}
+    own = {
+        name: value
+        for name, value in vars(kind).items()
+        if isinstance(value, types.FunctionType) or not name.startswith(("__", "_abc_"))
+    }
     return [kind.__qualname__, kind.__bases__, own]
 
 

@@ -226,3 +226,33 @@ def test_errors_may_vary_be_correlated_or_be_unknown(length):
         site = mz.trace(model, {n: {"y_error": 0.5}.get(n, 1.0) for n in priors})["y"]
         exact = stats.multivariate_normal(1 + X, correlation * np.outer(scale, scale))
         assert float(site.log_prob.sum()) == pytest.approx(exact.logpdf(SEEN))
+
+
+def test_labels_are_kept_in_designs_and_in_dicts_of_outputs():
+    def run(a, b):
+        return {
+            "y": pd.Series([a, b], pd.Index([2001, 2000], name="year")),
+            "a": 2 * a,
+            "b": b,
+            "note": "ok",
+        }
+
+    runs = FunctionSimulator(run).run(
+        {"a": pd.Series([1.0, 2], ["p", "q"]), "b": pd.Series([4.0, 3], ["q", "p"])}
+    )
+    assert runs["y"].sel(run="p").to_series().to_dict() == {2001: 1, 2000: 3}
+    assert list(runs.data_vars) == ["y", "a_output"] and runs["a_output"].values.tolist() == [2, 4]
+
+
+def test_a_private_constant_of_a_class_counts():
+    def make(value):
+        class Box:
+            _GAIN = value
+
+            @functools.cached_property
+            def gain(self):
+                return self._GAIN
+
+        return Box()
+
+    assert function_digest(make(1)) == function_digest(make(1)) != function_digest(make(2))

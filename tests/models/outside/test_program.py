@@ -256,3 +256,16 @@ def test_a_file_that_runs_read_is_watched_and_one_that_they_append_to_is_not(mak
         data.write_text(str(value))
         assert float(make(script, ["./model", data, log])(a=0)["y"]) == value
     assert log.read_text() == 2 * "ran\n"
+
+
+def test_a_scripts_packages_and_the_files_in_its_options_are_watched(make):
+    Path("pkg").mkdir()
+    Path("m.py").write_text(
+        "import sys\nfrom pkg.physics import K\n"
+        "print('y', K * int(open(sys.argv[1].split('=', 1)[1]).read()), sep='\\n')\n"
+    )
+    for k, data in ((2, 1), (30, 1), (30, 2)):
+        Path("pkg/physics.py").write_text(f"K = {k}")
+        Path("data").write_text(str(data))
+        command = [sys.executable, "-B", "m.py", "--forcing=data"]
+        assert float(make(command=command, output="stdout.log")(a=0)["y"]) == k * data
