@@ -1,5 +1,6 @@
 """From the user's arguments to a forecaster and its first ensemble."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ class Experiment:
     ) -> tuple[Forecaster, Clock, xr.Variable]:
         """Also the clock, and the times of the analyses."""
         dynamics, given = self.dynamics, self.observations
-        system = _system(dynamics, self.params or {}, self.estimate)
+        system = _system(dynamics, self._fixed(), self.estimate)
         observed = (
             given.observed(dynamics, self.error, self._stated_start())
             if isinstance(given, Twin)
@@ -97,7 +98,7 @@ class Experiment:
             )
         if not isinstance(twin, Twin):
             return members, {}
-        inherited = {} if twin.dynamics else self.params or {}
+        inherited = {} if twin.dynamics else self._fixed()
         nature = _system(twin.dynamics or self.dynamics, {**inherited, **twin.params}, ())
         truth, common = beginning.truths(nature, 2, key.child("truth")).split(1)
         if self.initial is None and self.spread is None:
@@ -108,6 +109,21 @@ class Experiment:
             members = system.with_state(members, {**own, **near})
         return members, run_truth(forecaster, nature, truth, key.child("truth"))
 
+    def _fixed(self) -> dict[str, float]:
+        """`params`, and for the rest those of the run that left the initial ensemble."""
+        noted = getattr(self.initial, "attrs", {})
+        if self.initial is None or "model_time" not in noted:
+            return dict(self.params or {})
+        estimated = [self.estimate] if isinstance(self.estimate, str) else self.estimate
+        free = [n for n in self.dynamics.parameters if n not in (*estimated, *(self.params or ()))]
+        if dropped := [name for name in free if name in self.initial]:
+            raise SettingsError(
+                f"The initial ensemble has its own estimates of {listing(dropped)}. Name them in "
+                "`estimate` to go on with those, or give values in `params`."
+            )
+        earlier = json.loads(noted["parameters"])
+        return {name: earlier[name] for name in free if name in earlier} | dict(self.params or {})
+
     def _noted(self, name: str, default: float) -> float:
         return float(getattr(self.initial, "attrs", {}).get(name, default))
 
@@ -115,9 +131,9 @@ class Experiment:
         """Whether the observations at the start are new to the initial ensemble."""
         return not self._noted("analysed", 0)
 
-    def _stated_start(self) -> xr.DataArray | None:
+    def _stated_start(self, like: xr.DataArray | None = None) -> xr.DataArray | None:
         if self.start is not None:
-            start = as_times(self.start)
+            start = as_times(self.start, like, self.dynamics.time_units)
         elif not isinstance(self.initial, xr.Dataset) or (own := time_of(self.initial)) is None:
             return None
         else:
@@ -128,8 +144,12 @@ class Experiment:
 
     def _timing(self, observed: list[Observed]) -> tuple[Clock, float, Floats, xr.Variable]:
         stamps = [required_time(own.data, own.name) for own in observed]
-        wanted = stamps if self.times is None else [as_times(self.times)]
-        given = self._stated_start()
+        wanted = (
+            stamps
+            if self.times is None
+            else [as_times(self.times, stamps[0], self.dynamics.time_units)]
+        )
+        given = self._stated_start(stamps[0])
         known = [xr.DataArray(t.data[t.notnull().data], attrs=t.attrs) for t in wanted]
         if not (known := [times for times in known if times.size]):
             raise DataError("There are no times at which to analyse.")

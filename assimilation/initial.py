@@ -12,7 +12,7 @@ from mizzle.assimilation.forecasting import Forecaster
 from mizzle.assimilation.noise import Colouring, Uncertainty, standard_normals
 from mizzle.assimilation.system import System
 from mizzle.dynamics.inputs import Batch, Labelled, row
-from mizzle.errors import ModelError, SettingsError
+from mizzle.errors import ModelError, SettingsError, listing
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import PLACEMENT, as_tensor
 
@@ -77,6 +77,10 @@ class Beginning:
         else:
             state = system.unpack(given, dynamics.variables)
         members = system.members_of(state, params, count)
+        if not members[:, system.state_size :].isfinite().all():
+            raise SettingsError(
+                f"The first values of {listing(system.estimated)} must lie within their priors."
+            )
         if self.spread is not None:
             noise = Colouring(system, self.spread, "spread").draw(count, generator)
             members = (noise.sub_(noise.mean(0)) if centred else noise).add_(members)

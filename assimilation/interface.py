@@ -115,9 +115,16 @@ def forecast(dynamics: Dynamics, result: xr.DataTree, times: Any, **options: Any
 
     `options` are those of `mz.simulate`.
     """
-    ensemble = result["ensemble"].to_dataset()
+    ensemble = as_dataset(result)
+    if not isinstance(ensemble, xr.Dataset) or "model_time" not in ensemble.attrs:
+        raise DataError(
+            "forecast goes on from a result of assimilate. For a state, use mz.simulate."
+        )
     clock = Clock(ensemble["time"], dynamics.time_units, ensemble.attrs["model_time"])
-    now, later = clock.numbers(ensemble["time"]), clock.numbers(as_times(times)).ravel()
+    now, later = (
+        clock.numbers(ensemble["time"]),
+        clock.numbers(as_times(times, ensemble["time"], dynamics.time_units)).ravel(),
+    )
     if not later.size or not later[0] > now:
         raise SettingsError(f"The times must follow the last analysis, at {ensemble['time'].data}.")
     ensemble = ensemble.drop_vars("time")
@@ -126,7 +133,9 @@ def forecast(dynamics: Dynamics, result: xr.DataTree, times: Any, **options: Any
         dynamics,
         np.append(now, later),
         {name: ensemble[name] for name in dynamics.variables},
-        json.loads(result.attrs["parameters"]) | estimated,
+        json.loads(ensemble.attrs["parameters"])
+        | estimated
+        | dict(options.pop("params", None) or {}),
         **options,
     )
     return run.isel(time=slice(1, None)).assign_coords(time=clock.labels(later))

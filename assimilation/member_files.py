@@ -26,14 +26,29 @@ def read_members(files: Sequence[Path], variables: Sequence[str] | None) -> xr.D
     if len(opened) == 1:
         return opened[0]
     for path, data in zip(files, opened, strict=True):
-        if set(data) != set(opened[0]):
-            raise DataError(f"{path} holds {listing(data)}, but {files[0]} {listing(opened[0])}.")
+        if difference := _difference(data, opened[0]):
+            raise DataError(f"{path} differs from {files[0]} in {difference}.")
     try:
         return xr.concat(
             opened, "member", data_vars="all", coords="different", compat="equals", join="exact"
         )
     except ValueError as error:
         raise DataError(f"The member files differ in their grid or time: {error}") from None
+
+
+def _difference(data: xr.Dataset, first: xr.Dataset) -> str | None:
+    if odd := set(data.variables) ^ set(first.variables):
+        return f"its variables: only one has {listing(odd)}"
+    for name, variable in data.variables.items():
+        units, expected = variable.attrs.get("units"), first[name].attrs.get("units")
+        if units != expected:
+            return f"the units of {name!r}: {units!r} against {expected!r}"
+        is_grid = name in data.indexes and name not in _MEMBER_DIMS
+        if variable.sizes != first[name].sizes or (
+            is_grid and not variable.equals(first[name].variable)
+        ):
+            return f"its grid or time, along {name!r}"
+    return None
 
 
 def at_one_time(members: xr.Dataset) -> xr.Dataset:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mizzle.dynamics.base import Dynamics, State
 from mizzle.errors import DataError, SettingsError, choices, listing
+from mizzle.io.roles import role_of
 
 Error: TypeAlias = float | xr.DataArray
 
@@ -84,6 +85,9 @@ def _of_dataset(data: xr.Dataset, error: Errors, dynamics: Dynamics) -> list[Obs
 
 def with_errors(data: xr.Dataset, names: Sequence[str], error: Errors) -> list[Observed]:
     """The variables `names`, each with its `error`, or else the variable `<name>_error`."""
+    # In a Dataset that was opened plainly, times and positions are often data variables.
+    placing = [n for n, v in data.data_vars.items() if n not in names and role_of(n, v.attrs)]
+    data = data.set_coords(placing)
     given: dict[str, Error] = {n: data[f"{n}_error"] for n in names if f"{n}_error" in data}
     if isinstance(error, Mapping):
         for name in error.keys() - set(names):

@@ -1,5 +1,6 @@
 """One analysis of members that an outside model wrote."""
 
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -14,13 +15,20 @@ from mizzle.assimilation.interface import assimilate
 from mizzle.assimilation.member_files import at_one_time, destinations, read_members, write_members
 from mizzle.assimilation.method import EnsembleKalman, Method
 from mizzle.assimilation.observed import Errors, Observations, Observed, described
+from mizzle.assimilation.sources import SMALLEST_CODE
 from mizzle.assimilation.system import System
 from mizzle.assimilation.timing import Clock, required_time, time_of
 from mizzle.dynamics.base import Dynamics, State, Variable
 from mizzle.dynamics.grid import Grid
-from mizzle.errors import DataError, SettingsError, listing
+from mizzle.errors import DataError, SettingsError, choices, listing
 from mizzle.execution.tensors import as_tensor
 from mizzle.io.paths import PathLike, find_files
+from mizzle.io.sentinels import find_sentinels
+
+# Rain may be a thousand times heavier in one member than in most.
+_BLOWN = 1e4
+
+logger = logging.getLogger(__name__)
 
 
 def analyse(
@@ -30,7 +38,7 @@ def analyse(
     *,
     error: Errors = None,
     variables: Sequence[str] | None = None,
-    bounds: Mapping[str, Sequence[float]] | None = None,
+    bounds: Mapping[str, Sequence[Any]] | None = None,
     periodic: str | Sequence[str] = (),
     window: float = 0.0,
     folder: PathLike | None = None,
@@ -57,11 +65,20 @@ def analyse(
         raise DataError(f"The members lack {listing(lacking)}. They have {listing(whole)}.")
     names = list(variables or (str(name) for name, field in whole.items() if _varies(field)))
     if not names:
-        raise DataError("No variable differs between the members.")
+        raise DataError("No field differs between the members. Name the `variables`.")
     prior = whole[names].transpose("member", ...)
-    valid = _shared_points(prior)
+    labels = files if len(files) > 1 else [f"member {label}" for label in prior["member"].data]
+    valid = _shared_points(prior, labels)
+    if variables is None:
+        logger.warning("Analysing %s, which differ between the members.", listing(names))
+    for name in set(bounds or ()) - set(names):
+        raise SettingsError(f"{name!r} has bounds, but is not analysed. {choices(name, names)}")
+    bounds = {
+        name: (-math.inf if low is None else low, math.inf if high is None else high)
+        for name, (low, high) in (bounds or {}).items()
+    }
 
-    dynamics = _Snapshot(prior, bounds or {}, periodic)
+    dynamics = Members(prior, bounds, periodic)
     observed, now = _timed(described(observations, error, dynamics), time_of(prior))
     stated = str(now.attrs.get("units") or "1").partition(" since ")[0]
     dynamics.time_units = stated if now.dtype.kind in "fiu" else "s"
@@ -71,7 +88,7 @@ def analyse(
     if not all(mask.all() for mask in valid.values()):
         observed = [_away_from_gaps(own, dynamics, valid) for own in observed]
         filled = filled.where(valid.reset_coords(drop=True), 0.0)
-    for name, limits in (bounds or {}).items():
+    for name, limits in bounds.items():
         filled[name] = filled[name].clip(*limits)
     chosen = parse_method(method, {})
     if isinstance(chosen, EnsembleKalman) and "inflation" not in chosen.model_fields_set:
@@ -80,6 +97,8 @@ def analyse(
         dynamics, observed, chosen, initial=filled, start=first, times=last, **options
     )
 
+    if replaced := int(result["diagnostics"]["replaced"].sum()):
+        raise DataError(f"{replaced} of the members dwarf the others. Leave out runs that blew up.")
     groups = {
         name: node.to_dataset().isel(time=0, missing_dims="ignore")
         for name, node in result.children.items()
@@ -95,7 +114,7 @@ def analyse(
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=result.attrs), **groups})
 
 
-class _Snapshot(Dynamics):
+class Members(Dynamics):
     """The members' variables, as a model in which nothing happens."""
 
     takes_batches = True
@@ -103,7 +122,6 @@ class _Snapshot(Dynamics):
     def __init__(
         self, members: xr.Dataset, bounds: Mapping[str, Sequence[float]], periodic: Sequence[str]
     ) -> None:
-        self.check_names(bounds, dict.fromkeys(map(str, members)), "variable")
         axes = {str(dim): members[dim] for dim in members.dims if dim != "member"}
         self.grid = Grid(periodic, **axes)
         self.variables = {
@@ -121,21 +139,26 @@ class _Snapshot(Dynamics):
         return state
 
 
-def _shared_points(members: xr.Dataset) -> xr.Dataset:
-    """Where every member has a value."""
-    finite = members.map(np.isfinite)
-    for name, mask in finite.items():
-        counts = mask.to_numpy().reshape(len(mask), -1).sum(1)
-        if len(failed := np.flatnonzero(2 * counts < counts.max())):
+def _shared_points(members: xr.Dataset, labels: Sequence[object]) -> xr.Dataset:
+    """Where every member has a value. One that blew up is refused, by its label."""
+    valid = xr.Dataset()
+    for name, field in members.items():
+        values = field.to_numpy().reshape(len(field), -1)
+        known = np.isfinite(values) & ~np.isin(values, find_sentinels(values, SMALLEST_CODE))
+        counts, peaks = known.sum(1), np.where(known, np.abs(values), 0).max(1)
+        dwarfing = (peaks > _BLOWN * np.median(peaks)) & (np.median(peaks) > 0)
+        if len(failed := np.flatnonzero((2 * counts < counts.max()) | dwarfing)):
             raise DataError(
-                f"Most of {name!r} is NaN or infinite in member {listing(failed)}, counting from "
-                "0. Leave out the runs that blew up."
+                f"{name!r} is mostly missing, or far larger than in the others, in "
+                f"{listing(labels[index] for index in failed)}. Leave out the runs that blew up."
             )
-    return finite.all("member")
+        valid[name] = (field.dims[1:], known.all(0).reshape(field.shape[1:]))
+    return valid
 
 
 def _varies(field: xr.DataArray) -> bool:
-    if "member" not in field.dims or field.dtype.kind != "f":
+    # A lone number, such as a wall time or a member's parameter, is analysed only by name.
+    if "member" not in field.dims or field.ndim < 2 or field.dtype.kind != "f":
         return False
     return bool((field.max("member") > field.min("member")).any())
 

@@ -84,9 +84,7 @@ def lead_group(leads: Leads, observations: xr.Dataset) -> xr.Dataset:
     )
 
 
-def ensemble_group(
-    system: System, members: Tensor, time: xr.Variable, model_time: float
-) -> xr.Dataset:
+def ensemble_group(system: System, members: Tensor, time: xr.Variable) -> xr.Dataset:
     """The members at one `time`, in the form that `initial` takes."""
     fields = {**system.params_of(members), **system.state_of(members)}
     return xr.Dataset(
@@ -96,7 +94,6 @@ def ensemble_group(
             if name in system.carried
         },
         {"time": time, **{d: axis.variable for d, axis in system.dynamics.grid.coords.items()}},
-        {"analysed": 1, "model_time": model_time},
     )
 
 

@@ -66,6 +66,10 @@ class Run:
             later = self.clock.labels(self.future[1:])
             self.plans["outlook"] = field_plan(self.system, later, count, keep_members)
         self.cycler = Cycler.starting_from(self.latest, self.forecaster, self.method, threshold)
+        for index, name in enumerate(self.system.estimated):
+            earlier = getattr(experiment.initial, "data_vars", {}).get(name)
+            if earlier is not None and "prior_spread" in earlier.attrs:
+                self.cycler.parameter_spread[index] = float(earlier.attrs["prior_spread"])
 
     @property
     def about(self) -> dict[str, Any]:
@@ -176,8 +180,14 @@ class Run:
         diverged, problems = results.problems_of(groups, end.index)
         if self.leads.leads:
             groups["leads"] = results.lead_group(self.leads, groups["observations"])
-        groups["ensemble"] = results.ensemble_group(
-            self.system, self.latest, self.time[end.index - 1], self.schedule.edges[end.index]
+        last = results.ensemble_group(self.system, self.latest, self.time[end.index - 1])
+        # What a run that starts from these members needs to know.
+        for name, spread in zip(self.system.estimated, self.cycler.parameter_spread, strict=True):
+            last[name].attrs["prior_spread"] = float(spread)
+        groups["ensemble"] = last.assign_attrs(
+            analysed=1,
+            model_time=self.schedule.edges[end.index],
+            parameters=self.about["parameters"],
         )
         return groups, {
             "cycles": end.index,

@@ -26,7 +26,7 @@ from mizzle.io.units import convert, is_difference
 Mask = NDArray[np.bool_]
 
 # Smaller codes, such as -99, may be data. If not, the background check finds them.
-_SMALLEST_CODE = 998
+SMALLEST_CODE = 998
 # With fewer places than this, single values are withheld and not whole places.
 _FEWEST_PLACES_TO_WITHHOLD = 10
 # Observations that are still in their files are read this many at a time.
@@ -223,5 +223,5 @@ class _Reader:
 
 
 def _is_missing(values: Floats) -> Mask:
-    codes = find_sentinels(values, _SMALLEST_CODE) if values.size > 1 or (values < 0).any() else []
+    codes = find_sentinels(values, SMALLEST_CODE) if values.size > 1 or (values < 0).any() else []
     return ~np.isfinite(values) | (np.isin(values, codes) if codes else False)

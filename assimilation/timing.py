@@ -26,7 +26,7 @@ def time_of(data: xr.DataArray | xr.Dataset) -> xr.DataArray | None:
         [n for n in data.coords if n == "year"],
     ):
         if names:
-            return data["time" if "time" in names else names[0]]
+            return _in_utc(data["time" if "time" in names else names[0]])
     return None
 
 
@@ -59,7 +59,7 @@ class Clock:
 
     def numbers(self, times: xr.DataArray) -> Floats:
         """`times` in the model's units; NaN where they are missing."""
-        values, what = times.to_numpy(), f"The time {times.name or ''}".rstrip()
+        values, what = times.to_numpy(), "The time"
         if self.dated != (values.dtype.kind not in "fiu"):
             raise DataError(
                 f"The times mix dates with numbers: {listing([self.origin, *values.flat[:1]])}."
@@ -98,16 +98,42 @@ class Clock:
         return xr.Variable("time", values, self.attrs)
 
 
-def as_times(times: Any) -> xr.DataArray:
-    """One time or several. Text is read as a date."""
-    if isinstance(times, xr.DataArray):
-        return times
+def as_times(times: Any, like: xr.DataArray | None, units: str) -> xr.DataArray:
+    """One time or several. Text is a date in the calendar of `like`, and numbers are in its units.
+
+    `units` are the model's.
+    """
+    if isinstance(times, xr.DataArray) and (
+        times.dtype.kind not in "fiu" or "units" in times.attrs
+    ):
+        return _in_utc(times)
+    values = np.asarray(times)
+    if values.dtype.kind in "fiu" and like is not None and like.dtype.kind == "m":
+        values = np.round(1e6 * convert(values, units, "s", "The time")).astype("timedelta64[us]")
+    if values.dtype.kind in "fium" or (values.size and hasattr(values.flat[0], "calendar")):
+        stated = None if like is None or values.dtype.kind == "m" else like.attrs.get("units")
+        return xr.DataArray(values, name="time", attrs={"units": stated} if stated else {})
+    calendar = (
+        None if like is None or not like.size else getattr(like.data.flat[0], "calendar", None)
+    )
     try:
-        return xr.DataArray(
-            pd.to_datetime(times) if np.asarray(times).dtype.kind == "U" else times, name="time"
-        )
-    except ValueError as error:
+        if calendar is None:
+            dates = pd.to_datetime(values.ravel(), utc=True, format="mixed").tz_localize(None)
+        else:
+            texts = [str(value).partition(".")[0] for value in values.flat]
+            dates = [
+                xr.date_range(t, periods=1, calendar=calendar, use_cftime=True)[0] for t in texts
+            ]  # type: ignore[assignment]
+    except (TypeError, ValueError) as error:
         raise DataError(f"Cannot read {times!r} as a time: {error}") from None
+    return xr.DataArray(np.reshape(np.asarray(dates), values.shape), name="time")
+
+
+def _in_utc(times: xr.DataArray) -> xr.DataArray:
+    if not isinstance(times.dtype, pd.DatetimeTZDtype):
+        return times
+    dates = pd.DatetimeIndex(times.data).tz_convert(None).to_numpy()
+    return xr.DataArray(dates, dims=times.dims, name=times.name, attrs=times.attrs)
 
 
 def distinct(stamps: Sequence[Floats], precision: float) -> Floats:

@@ -310,3 +310,20 @@ def test_the_models_own_time_runs_on_after_dated_analyses():
     gauge = xr.DataArray(expected, {"time": times}, name="height")
     later = da.assimilate(Tide(), gauge, error=1.0, initial=result)
     np.testing.assert_allclose(later["forecast"]["height"], expected, atol=1e-3)
+
+
+def test_a_later_run_keeps_the_parameters(linear, ensemble, stations):
+    options, early = {"initial": ensemble, "start": 0, "seed": 0}, stations.isel(time=slice(3))
+    whole = da.assimilate(linear, stations, "etkf", inflation=1, params={"drift": 0.3}, **options)
+    half = da.assimilate(linear, early, "etkf", inflation=1, params={"drift": 0.3}, **options)
+    rest = da.assimilate(linear, stations, "etkf", inflation=1, initial=half)
+    xr.testing.assert_allclose(rest["analysis"]["x"], whole["analysis"]["x"][3:])
+    assert (da.forecast(linear, half, [4], params={"drift": 1.0})["drift"] == 1).all()
+
+    settings = {"inflation": 1.3, "estimate": "drift"}
+    whole = da.assimilate(linear, stations, "etkf", **settings, **options)
+    half = da.assimilate(linear, early, "etkf", **settings, **options)
+    rest = da.assimilate(linear, stations, "etkf", initial=half, **settings)
+    xr.testing.assert_allclose(rest["analysis"]["drift"], whole["analysis"]["drift"][3:])
+    with pytest.raises(mz.SettingsError, match="own estimates of drift"):
+        da.assimilate(linear, stations, initial=half)

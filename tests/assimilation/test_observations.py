@@ -96,6 +96,36 @@ def test_dates_give_the_same_analysis_as_seconds(run, stations, calendar, tmp_pa
         run(dated, start=pd.Timestamp("2000") if calendar == "numbers" else 0.0)
 
 
+@pytest.mark.parametrize(
+    ("time", "start", "times"),
+    [
+        (
+            xr.date_range("2000-02-30", periods=7, freq="s", calendar="360_day", use_cftime=True),
+            "2000-02-30",
+            ["2000-02-30T00:00:03"],
+        ),
+        (
+            pd.date_range("2000-01-01 09:00", periods=7, freq="s", tz="Asia/Tokyo"),
+            "2000-01-01",
+            ["2000-01-01T01:00:03+01:00"],
+        ),
+        (pd.to_timedelta(np.arange(7), "s"), 0, [3]),
+        (xr.Variable("time", 1000 * np.arange(7), {"units": "ms"}), 0, [3000]),
+    ],
+    ids=["360_day", "zone", "durations", "units"],
+)
+def test_plain_times_are_read_like_the_observations(run, stations, time, start, times):
+    result = run(stations.assign_coords(time=time[1:]), start=start, times=times)
+    same_analysis(result, run(stations, times=[3]))
+
+
+def test_positions_may_be_data_variables_and_codes_among_them_lie_outside(still):
+    model = still(mz.Grid(lat=np.arange(-80.0, 81, 20), lon=np.arange(0.0, 360, 30)))
+    columns = {"t": [1.0, 1, 1], "lat": [0.0, 0, -999], "lon": [10.0, -999, 10], "time": [0.0] * 3}
+    reports = xr.Dataset({name: ("report", values) for name, values in columns.items()})
+    assert totals(da.assimilate(model, reports, error=1.0, spread=1.0)) == {"used": 1, "outside": 2}
+
+
 def test_observations_in_no_cycle_are_counted(run, stations):
     assert totals(run(stations, start=1.5, times=[3, 4])) == {"used": 9, "untimely": 9}
 

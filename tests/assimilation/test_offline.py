@@ -77,7 +77,7 @@ def test_what_would_lose_data_is_refused(members, files, buoys, tmp_path):
         da.analyse(files, buoys, error=0.5, folder=tmp_path)
     with pytest.raises(mz.SettingsError, match="at least two members"):
         da.analyse(tmp_path / "member0" / "restart.nc", buoys, error=0.5)
-    with pytest.raises(mz.DataError, match="infinite in member 2"):
+    with pytest.raises(mz.DataError, match="in member 2"):
         da.analyse(members.where(members["member"] != 2), buoys, error=0.5)
     top = float(members["sst"].max())
     packing = {
@@ -96,3 +96,22 @@ def test_what_would_lose_data_is_refused(members, files, buoys, tmp_path):
             folder=tmp_path / "out",
         )
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_odd_member_files_are_refused_by_name(members, files, buoys, tmp_path):
+    own = members.isel(member=3)
+    for odd, message in (
+        (own.assign(sst=(own["sst"] - 273.15).assign_attrs(units="degC")), "units of 'sst'"),
+        (own.assign_coords(lat=own["lat"] + 1), "grid or time"),
+        (own.assign(sst=own["sst"].copy(data=own["sst"].data * 1e6)), "blew up"),
+    ):
+        odd.to_netcdf(tmp_path / "member3" / "restart.nc")
+        with pytest.raises(mz.DataError, match=f"member3.*{message}"):
+            da.analyse(files, buoys, error=0.5)
+
+
+def test_an_undeclared_code_for_land_is_no_temperature(members, buoys):
+    options = {"error": 0.5, "window": 600, "background_check": None, "bounds": {"ice": (None, 1)}}
+    coded = da.analyse(members.fillna(-9999.0), buoys, **options)["ensemble"]["sst"]
+    expected = da.analyse(members, buoys, **options)["ensemble"]["sst"]
+    np.testing.assert_allclose(coded, expected.fillna(-9999.0))
