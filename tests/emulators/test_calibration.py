@@ -9,7 +9,13 @@ from scipy import stats
 
 import mizzle as mz
 from mizzle import dist
-from mizzle.emulators import Calibration, Error, GaussianProcess, calibrate_emulate_sample
+from mizzle.emulators import (
+    Calibration,
+    Error,
+    GaussianProcess,
+    calibrate_emulate_sample,
+    latin_hypercube,
+)
 from mizzle.models import FunctionSimulator
 
 TRUTH = {"mixing": 0.4, "height": 260.0, "rate": 3e-6}
@@ -232,18 +238,22 @@ def test_failures_by_chance_rule_out_little():
     assert "do not predict" in gp.notes_[0] and (gp.failure_probability(x[100:]) > 0.5).mean() < 0.1
 
 
-def test_next_runs_shrink_the_error_where_the_posterior_is(toy):
-    truth, errors = toy.numbers(pd.DataFrame([TRUTH])), []
+def test_next_runs_shrink_the_error_where_the_posterior_is():
+    def simulate(x):
+        u, v = np.sin(2 * x["a"] + x["b"]) + 2 * x["a"], np.cos(3 * x["a"] * x["b"]) - 2 * x["b"]
+        return pd.DataFrame({"u": u, "v": v})
+
+    square, errors = {"a": (0, 1), "b": (0, 1)}, []
     for seed in range(4):
-        design = toy.design(10, seed)
-        gp = GaussianProcess().fit(design, toy.numbers(design))
-        model = Calibration(gp, truth, error=Error(relative=0.01))
+        design = latin_hypercube(square, 10, seed=seed)
+        gp = GaussianProcess().fit(design, simulate(design))
+        model = Calibration(gp, simulate(pd.DataFrame({"a": [0.4], "b": 0.6})), error=0.01)
         fit = model.infer(QUICK, **QUIET)
         draws = fit["posterior"].to_dataset().to_dataframe()
-        for more in (model.next_runs(fit, 8), toy.design(8, 10 + seed)):
+        for more in (model.next_runs(fit, 6), latin_hypercube(square, 6, seed=10 + seed)):
             both = pd.concat([design, more], ignore_index=True)
-            predicted = GaussianProcess().fit(both, toy.numbers(both)).predict(draws)
-            errors.append(((predicted / toy.numbers(draws) - 1) ** 2).mean(axis=None) ** 0.5)
+            predicted = GaussianProcess().fit(both, simulate(both)).predict(draws)
+            errors.append(((predicted - simulate(draws)) ** 2).mean(axis=None) ** 0.5)
     assert stats.gmean(errors[::2]) < 0.5 * stats.gmean(errors[1::2])
 
 
