@@ -22,6 +22,7 @@ class Case:
     statistics: list
     length: float
     spin_up: float
+    interval: float = 0.1
     fixed: dict = field(default_factory=dict)
     settings: dict = field(default_factory=lambda: {"ess": 200})
 
@@ -46,9 +47,10 @@ CASES = {
     "two_scale": Case(
         TwoScaleLorenz96(12, fast_size=4, dt=0.005),
         {"forcing": 17.0, "coupling": 1.2, "amplitude_ratio": 8.0, "speed_ratio": 7.0},
-        ["x", "x^2", "y", "y^2", "x*y"],
+        ["x", "y", "y^2", "x*y", "y*y[time+0.05]"],
         length=20,
         spin_up=1,
+        interval=0.05,
         settings={"members": 10, "ess": 100},
     ),
 }
@@ -56,7 +58,7 @@ CASES = {
 
 def twin(case, seed):
     """For each parameter, the posterior's summary and the truth; and whether the fit converged."""
-    times = np.arange(0, case.length, 0.1)
+    times = np.arange(0, case.length, case.interval)
     record = mz.simulate(case.dynamics, times, None, case.truth | case.fixed, spin_up=10, seed=seed)
     model = mz.statistics_model(
         case.dynamics, record, case.statistics, spin_up=case.spin_up, params=case.fixed, seed=seed
