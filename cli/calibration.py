@@ -157,6 +157,11 @@ def _build_model(
         renamed = {site: _variable(data, name) for site, name in table.sites.items()}
         fitted_to = run_file.statistics or run_file.trajectory
         model = fitted_to.model(built, data.assign(renamed), run_file.parameters)
+    elif extra := sorted(run_file.model_fields_set & {"parameters", "trajectory", "statistics"}):
+        raise SettingsError(
+            f"[{extra[0]}] is for a model that steps in time, which {named.name} is not. Fix a "
+            "site under [observations.values], or change it under [priors]."
+        )
     else:
         model = mz.condition(built, table.values) if table.values else built
         if observations is not None and table.sites:

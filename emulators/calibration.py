@@ -17,7 +17,7 @@ from mizzle.emulators.designs import require_count
 from mizzle.emulators.distribution import Emulated, Likelihood
 from mizzle.emulators.emulator import fitted
 from mizzle.emulators.learning import spread_rows
-from mizzle.emulators.observed import comparisons, facing, grouped, read_observations
+from mizzle.emulators.observed import compare, facing, read_observations
 from mizzle.emulators.priors import GivenPriors, Priors
 from mizzle.emulators.tables import frame_of
 from mizzle.emulators.warping import evening_bends
@@ -66,8 +66,8 @@ class Calibration:
     def _on(self, device: torch.device) -> tuple[Likelihood, Tensor]:
         if device not in self._placed:
             emulator, (observations, *errors) = self.emulator.on(device), self._given
-            observed = grouped(emulator, read_observations(emulator, observations), *errors)
-            likelihood = Likelihood(emulator, comparisons(emulator, observed, *errors))
+            observed = compare(emulator, observations, *errors)
+            likelihood = Likelihood(emulator, tuple(observed))
             self._placed[device] = likelihood, torch.cat(list(observed.values()))
         return self._placed[device]
 

@@ -70,7 +70,7 @@ class Reduced(NamedTuple):
         return Reduced(short, projected, rest, self.log_scale)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Comparison:
     """An output with the errors that do not depend on the parameters."""
 

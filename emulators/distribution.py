@@ -242,7 +242,7 @@ def emulated(
     plain = all(given is None or isinstance(given, int | float) for given in (error, discrepancy))
     last = emulator.cache.get((key, "likelihood"))
     if not plain or last is None or last[0] != (error, discrepancy):
-        parts = comparisons(emulator, {emulator.cache[key]: None}, error, discrepancy)
+        parts = comparisons(emulator, {emulator.cache[key]: None}, error, discrepancy, {})
         if any(part.learned for part in parts):
             raise SettingsError(
                 "To learn an error here, draw it with mz.sample and pass its value."

@@ -91,7 +91,15 @@ class Emulator:
             if (row := self._stray_run(output)) is not None:
                 notes.append(
                     f"Run {self.labels[row]} is far from all the others in {output.name}, which "
-                    "spoils the fit. If it blew up or holds a fill value, set it to NaN."
+                    "spoils the fit. Set runs that blew up or hold a fill value to NaN."
+                )
+        if self.options.optimize and (regression := self.regression) and len(self.values) >= 15:
+            truth = self.values[regression.checked]
+            missed = (truth - regression.left_out_mean).square().nanmean(0)
+            if (missed > 0.9 * (truth - truth.nanmean(0)).square().nanmean(0)).all():
+                notes.append(
+                    "The parameters predict next to nothing of any output. Are the runs in the "
+                    "same order in both?"
                 )
         if len(failed):
             advice = "The parameters do not predict which, so calibration avoids only those."

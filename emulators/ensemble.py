@@ -65,9 +65,7 @@ def read_outputs(data: Any, table: Table) -> tuple[xr.Dataset, Container]:
     elif isinstance(data, xr.Dataset):
         container, (runs, index) = Container("Dataset"), _from_dataset(data, table)
     elif isinstance(data, Mapping):
-        arrays = {str(name): _unlabelled(values, str(name)) for name, values in data.items()}
-        for array in arrays.values():
-            matching_rows(None, None, (len(table.values), len(array)))
+        arrays = {str(name): _entry(values, str(name), table) for name, values in data.items()}
         container, runs = Container("Dataset"), xr.Dataset(arrays)
     else:
         container, runs = Container("array"), xr.Dataset({UNNAMED: _unlabelled(data, UNNAMED)})
@@ -80,6 +78,15 @@ def read_outputs(data: Any, table: Table) -> tuple[xr.Dataset, Container]:
         if np.isinf(values).any():
             runs[name] = array.copy(data=np.where(np.isinf(values), np.nan, values))
     return runs, container
+
+
+def _entry(data: Any, name: str, table: Table) -> xr.DataArray:
+    """One output of a mapping, in the order of `table`."""
+    if isinstance(data, pd.Series | xr.DataArray):
+        return next(iter(read_outputs(data, table)[0].values()))
+    array = _unlabelled(data, name)
+    matching_rows(None, None, (len(table.values), len(array)))
+    return array
 
 
 def _unlabelled(data: Any, name: str) -> xr.DataArray:

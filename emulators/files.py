@@ -15,14 +15,15 @@ from mizzle.emulators.tables import read_parameters
 from mizzle.errors import DataError, SettingsError, listing
 from mizzle.execution.simulators import FAILURE, RUN
 from mizzle.io.formats import is_table
-from mizzle.io.names import require_name
+from mizzle.io.names import find_name, require_name
 from mizzle.io.observations import open_observations
 from mizzle.io.paths import PathLike, find_files
 from mizzle.io.tables import read_table
 
 _LABEL = re.compile(
-    r"((ensemble|ens|ppe)[ _.]?)?(run|member|case|sample|simulation|reali[sz]ation|file)"
-    r"([ _.]?(id|name|number|num|nmb|no))?|id|index|unnamed.*|",
+    r"((ensemble|ens|ppe)[ _.-]?)?"
+    r"(run|member|case|sample|simulation|reali[sz]ation|file|exp(eriment)?|job|ensemble)"
+    r"[ _.-]?(id|name|number|num|nmb|no|#)?|id|index|unnamed.*|#|",
     re.IGNORECASE,
 )
 _TABLE_OPTIONS = ("missing", "decimal", "encoding")
@@ -107,20 +108,35 @@ def _table_of_runs(
     file: Path, design: pd.DataFrame | None, label: str | None, options: dict[str, Any]
 ) -> pd.DataFrame:
     table = read_table(file, rows=None if design is None else len(design), **options)
-    table = _by_run(table, label if design is None or label in table else None, file)
+    lacks_label = design is not None and not find_name(label or "", table)
+    table = _by_run(table, None if lacks_label else label, file)
     if design is None:
         return table
-    # A table of outputs often repeats the parameters.
-    table = table.drop(columns=[name for name in table if name in design])
-    if design.index.name != RUN or table.index.name != RUN:
-        return (
-            table.reset_index(drop=True).set_axis(design.index)
-            if len(table) == len(design)
-            else table
-        )
-    if len(strangers := table.index.difference(design.index)):
-        raise DataError(f"{file} has runs that the design lacks: {listing(strangers, 5)}.")
-    return table.reindex(design.index)
+    if design.index.name == table.index.name == RUN:
+        if len(strangers := table.index.difference(design.index)):
+            raise DataError(f"{file} has runs that the design lacks: {listing(strangers, 5)}.")
+        table = table.reindex(design.index)
+    elif len(table) == len(design):
+        table = _in_order_of(design, table, file).set_axis(design.index)
+    return table.drop(columns=[name for name in table if name in design])
+
+
+def _in_order_of(design: pd.DataFrame, table: pd.DataFrame, file: Path) -> pd.DataFrame:
+    """By the parameters, where `table` repeats them, and otherwise as it stands."""
+    shared = [name for name in design if name in table and table[name].dtype.kind in "fiu"]
+    if not shared:
+        if table.index.dtype.kind in "fiu" and not table.index.is_monotonic_increasing:
+            raise DataError(
+                f"The runs in {file} are not in order, and the design does not name its own. Add "
+                "the same column of labels to the design."
+            )
+        return table
+    ours, theirs = (part[shared].to_numpy(float) for part in (design, table))
+    for rows in (np.arange(len(ours)), np.lexsort(theirs.T)[np.lexsort(ours.T).argsort()]):
+        # One table may have been written with fewer digits.
+        if not (abs(theirs[rows] - ours) > 0.01 * np.ptp(ours, axis=0) + 1e-6 * abs(ours)).any():
+            return table.iloc[rows]
+    raise DataError(f"{file} and the design have different values of {listing(shared, 5)}.")
 
 
 def _evident(outputs: Any, file: Path) -> list[str]:

@@ -29,7 +29,7 @@ from mizzle.emulators.outputs import (
     varies,
 )
 from mizzle.emulators.regression import Regression, regress, require_room
-from mizzle.emulators.tables import Table, as_numbers, read_parameters
+from mizzle.emulators.tables import Table, as_numbers, matching_rows, read_parameters
 from mizzle.emulators.tasks import Tasks, running
 from mizzle.errors import DataError, SettingsError, choices
 from mizzle.execution.digest import digest
@@ -45,6 +45,8 @@ def fit_emulator(parameters: Any, outputs: Any, options: Options, **how: Any) ->
     """`how` may have a `client`, a `checkpoint` and `progress`."""
     table = read_parameters(parameters)
     runs, container = read_outputs(outputs, table)
+    noise = _in_order(options.noise, table, getattr(outputs, "index", None), runs)
+    options = options.model_copy(update={"noise": noise})
 
     def identify() -> dict[str, str]:
         settings = {**dict(options), "device": str(options.device)}
@@ -169,6 +171,29 @@ def _repeats(design: Any, runs: xr.Dataset, options: Options) -> Tensor:
         rows = np.hstack([design[suspects], *columns])
         repeats[suspects] = pd.Series([row.tobytes() for row in rows]).duplicated()
     return torch.from_numpy(repeats).to(options.device)
+
+
+def _in_order(noise: Any, table: Table, index: Any, runs: xr.Dataset) -> Any:
+    """Noise for each run in the order of `table`: by its own labels, or else the outputs'."""
+    if isinstance(noise, pd.Series) and all(str(name) in runs for name in noise.index):
+        return noise.rename(str).to_dict()
+    if isinstance(noise, Mapping):
+        return {name: _in_order(entry, table, index, runs) for name, entry in noise.items()}
+    count, dim = len(table.values), table.frame.dims[0] if table.frame.ndim else RUN
+    if isinstance(noise, xr.DataArray):
+        rows = matching_rows(
+            table.index, noise.indexes.get(dim), (count, noise.sizes.get(dim, count))
+        )
+        return noise if rows is None else noise.isel({dim: rows})
+    if np.shape(noise)[:1] != (count,):
+        return noise
+    if isinstance(noise, pd.Series | pd.DataFrame):
+        rows = matching_rows(table.index, noise.index, (count, count))
+        return noise if rows is None else noise.iloc[rows]
+    rows = matching_rows(
+        table.index, index if isinstance(index, pd.Index) else None, (count, count)
+    )
+    return noise if rows is None else np.asarray(noise)[rows]
 
 
 def given_noise(options: Options, runs: xr.Dataset, name: str) -> Tensor | None:

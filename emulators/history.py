@@ -13,12 +13,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mizzle.emulators.comparison import Comparison, Reduced, standardise
-from mizzle.emulators.covariance import in_cache
 from mizzle.emulators.designs import farthest_apart, latin_points, require_count
-from mizzle.emulators.distribution import Likelihood
 from mizzle.emulators.emulator import Emulator, fitted
-from mizzle.emulators.observed import comparisons, facing, grouped, read_observations
+from mizzle.emulators.implausibility import Test, tests_of
+from mizzle.emulators.observed import compare, facing
 from mizzle.emulators.priors import GivenPriors, Priors
 from mizzle.emulators.tasks import running
 from mizzle.errors import DataError, SettingsError
@@ -26,7 +24,6 @@ from mizzle.execution.digest import digest
 from mizzle.execution.random import Key
 
 _BATCH, _MOST_TRIES = 2**14, 2**21
-Test = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -97,12 +94,12 @@ class HistoryMatch:
         inner = facing(inner, self._observations, operators)
         if self.waves and set(inner.inputs.names) - set(self.waves[0].emulator.inputs.names):
             raise DataError("A later wave cannot have parameters that the first did not.")
-        observed = grouped(inner, read_observations(inner, self._observations), *self._errors)
-        parts = comparisons(inner, observed, *self._errors)
+        parts = compare(inner, self._observations, *self._errors)
         if any(part.learned for part in parts):
             raise SettingsError("History matching needs errors of known size, without a `factor`.")
-        pairs = zip(parts, observed.values(), strict=True)
-        tests = tuple(test for part, value in pairs for test in _tests(inner, part, value))
+        tests = tuple(
+            test for part, value in parts.items() for test in tests_of(inner, part, value)
+        )
         if len(tests) <= self._tolerate:
             raise SettingsError(
                 f"tolerate={self._tolerate} would rule nothing out: there are {len(tests)} tests."
@@ -151,14 +148,29 @@ class HistoryMatch:
         return self._over(points, self._plausible, how)
 
     def _largest(self, values: dict[str, Tensor]) -> Tensor:
-        scores = [w.implausibility(w.emulator.inputs.unit_of(values)).cpu() for w in self.waves]
+        scores = []
+        for wave in self.waves:
+            score = wave.implausibility(wave.emulator.inputs.unit_of(values))
+            scores.append(score.masked_fill(self._beyond(wave, values), 0.0).cpu())
         return torch.stack(scores).amax(0)
+
+    def _beyond(self, wave: _Wave, values: dict[str, Tensor]) -> Tensor:
+        """Points that `wave` cannot judge, as they vary what its runs held constant or tied."""
+        inputs, first = wave.emulator.inputs, self.waves[0].emulator.inputs
+        held = [n in first.free_names and n not in inputs.free_names for n in inputs.names]
+        if not any(held):
+            return inputs.source.new_zeros(len(next(iter(values.values()))), dtype=torch.bool)
+        rows = inputs.complete(inputs.unit_of(values))
+        for column in np.flatnonzero(held).tolist():
+            rows[:, column] = values[inputs.names[column]]
+        return inputs.outside(rows)[:, held].any(1)
 
     def _plausible(self, values: dict[str, Tensor]) -> Tensor:
         alive = torch.ones_like(next(iter(values.values())), dtype=torch.bool)
         for wave in self.waves:
-            unit = wave.emulator.inputs.unit_of({k: v[alive] for k, v in values.items()})
-            alive[alive.clone()] = wave.plausible(unit).to(alive.device)
+            left = {name: column[alive] for name, column in values.items()}
+            kept = wave.plausible(wave.emulator.inputs.unit_of(left)) | self._beyond(wave, left)
+            alive[alive.clone()] = kept.to(alive.device)
         return alive
 
     @torch.no_grad()
@@ -217,57 +229,3 @@ class HistoryMatch:
             return priors.table(latin_points(runs, len(priors), key))
         candidates = self._sample(priors, 5 * runs, key)
         return priors.table(candidates[farthest_apart(candidates, runs)])
-
-
-def _tests(emulator: Emulator, part: Comparison, value: Tensor) -> list[Test]:
-    assert emulator.regression is not None
-    output, cells = part.output, part.usable(value.isfinite())
-    if not output.separate and len(cells) > 1:
-        likelihood = Likelihood(emulator, (part,))
-        return [_FieldTest(likelihood, likelihood.reduce(value, value.isfinite()))]
-    tests: list[Test] = []
-    for cell in cells.tolist():
-        if (own := output.basis[cell] != 0).any():
-            columns = output.columns[own]
-            tests.append(
-                _NumberTest(
-                    emulator.regression.predictor[columns],
-                    output.basis[cell, own],
-                    emulator.error_root(columns),
-                    value[cell] - output.offset[cell],
-                    part.variance[cell],
-                )
-            )
-    return tests
-
-
-@dataclass(frozen=True)
-class _NumberTest:
-    predictor: Callable[[Tensor], tuple[Tensor, Tensor]]
-    loadings: Tensor
-    root: Tensor
-    target: Tensor
-    variance: Tensor
-
-    def __call__(self, unit: Tensor) -> Tensor:
-        mean, deviation = self.predictor(unit)
-        variance = ((deviation * self.loadings) @ self.root).square().sum(1) + self.variance
-        return (self.target - mean @ self.loadings).abs() / variance.sqrt()
-
-
-@dataclass(frozen=True)
-class _FieldTest:
-    """In the directions that the parameters can move the field."""
-
-    likelihood: Likelihood
-    reduced: Reduced
-
-    def __call__(self, unit: Tensor) -> Tensor:
-        count, squares = len(self.reduced.value), []
-        for rows in in_cache(len(unit), count**2 // 4, unit.device):
-            moments = self.likelihood.moments(unit[rows])
-            squares.append(standardise(self.reduced, *moments, self.likelihood.root)[0].square())
-        # Wilson and Hilferty's map from chi-squared to a standard normal.
-        spread = 2 / (9 * count)
-        root = torch.cat(squares).mean(1).pow(1 / 3)
-        return root.sub(1 - spread).div(math.sqrt(spread)).clamp(min=0)

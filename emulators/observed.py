@@ -16,7 +16,7 @@ from mizzle.emulators.emulator import Emulator
 from mizzle.emulators.ensemble import OUTPUT
 from mizzle.emulators.outputs import Output, stacked
 from mizzle.emulators.tables import frame_of
-from mizzle.emulators.uncertainty import Spread, as_error, resolve
+from mizzle.emulators.uncertainty import Error, Spread, as_error, resolve
 from mizzle.errors import DataError, SettingsError, choices, listing
 from mizzle.io.units import is_difference
 
@@ -31,7 +31,15 @@ def _by_name(emulator: Emulator, data: Any) -> Mapping[Any, Any] | None:
     """`data` by the outputs' names, or None if it is not labelled that way."""
     names = [output.name for output in emulator.outputs]
     if isinstance(data, pd.DataFrame) and len(data) == 1:
-        data = data.iloc[0]
+        units = data.attrs.get("units") or {}
+        data = (
+            data.iloc[0].copy()
+            if not units
+            else {
+                name: xr.DataArray(value, attrs={"units": units[name]} if name in units else {})
+                for name, value in data.iloc[0].items()
+            }
+        )
     if isinstance(data, xr.DataArray) and data.ndim == 1 and is_number(emulator.outputs[0]):
         data = data.to_series()
     if isinstance(data, pd.Series) and any(str(label) in names for label in data.index):
@@ -65,7 +73,10 @@ def _observations_by_name(emulator: Emulator, data: Any) -> Mapping[Any, Any]:
 def facing(emulator: Emulator, data: Any, operators: Mapping[str, Any] | None) -> Emulator:
     """The emulator as the observations see it: through `operators`, or else those that fit."""
     emulator, automatic = emulator.observed_by(operators or {}), {}
-    for name, given in _observations_by_name(emulator, data).items():
+    named = _observations_by_name(emulator, data)
+    if isinstance(data, xr.Dataset) and 0 < len(named) < min(len(data), len(emulator.outputs)):
+        logger.warning("Of the observations, only these have an output's name: %s.", listing(named))
+    for name, given in named.items():
         output = emulator.output(name)
         if isinstance(given, xr.DataArray) and on_another_grid(given, output.frame):
             from mizzle.operators import to_observations
@@ -98,32 +109,67 @@ def read_observations(emulator: Emulator, data: Any) -> dict[Output, Tensor]:
     return observed
 
 
-def grouped(
-    emulator: Emulator, observed: Mapping[Output, Tensor], *errors: Any
-) -> dict[Output, Tensor]:
-    """The same, with single numbers as one vector, unless one has a learned error of its own."""
-    named = [_by_name(emulator, given) or {} for given in errors]
+def compare(
+    emulator: Emulator, data: Any, error: Any, discrepancy: Any
+) -> dict[Comparison, Tensor]:
+    """Each observed output with its errors, and its observed values."""
+    named, observed = _observations_by_name(emulator, data), read_observations(emulator, data)
+    errors = [given for given in (error, discrepancy) if given is not None]
+    by_name = [_by_name(emulator, given) for given in errors]
+    if by_name and None not in by_name:
+        stated = {name for entries in by_name for name in entries or ()}
+        if exact := [output.name for output in observed if output.name not in stated]:
+            logger.warning(
+                "With no error or discrepancy, these count as exact: %s.", listing(exact)
+            )
+    # An error that states no units is in those of the observations.
+    slopes = {}
+    for output in observed:
+        one = xr.DataArray(1.0, attrs=getattr(named[output.name], "attrs", {}))
+        one = one if isinstance(one.attrs.get("units"), str) else one.drop_attrs()
+        slopes[output.name] = float(in_units_of(one, output.frame, output.name, difference=True))
+
+    # Single numbers make one vector, unless one has a learned error of its own.
     numbers = [
         output
         for output in observed
         if is_number(output)
-        and not any(as_error(entries.get(output.name), output).factor for entries in named)
+        and not any(as_error((own or {}).get(output.name), output).factor for own in by_name)
     ]
-    others = {output: values for output, values in observed.items() if output not in numbers}
-    if len(numbers) < 2:
-        return dict(observed)
-    return {stacked(numbers): torch.cat([observed[output] for output in numbers]), **others}
+    if len(numbers) > 1:
+        order = [output.name for output in numbers]
+        if order != [name for name in named if name in order] and any(map(_is_positional, errors)):
+            raise DataError(
+                f"The observations are not in the emulator's order ({listing(order, 5)}), so an "
+                "unlabelled error could mean either. Give it by name, or as a DataFrame."
+            )
+        values = torch.cat([observed.pop(output) for output in numbers])
+        observed = {stacked(numbers): values, **observed}
+    parts = comparisons(emulator, observed, error, discrepancy, slopes)
+    return dict(zip(parts, observed.values(), strict=True))
+
+
+def _is_positional(given: Any) -> bool:
+    entries = [given.scale, given.covariance] if isinstance(given, Error) else [given]
+    return any(
+        isinstance(x, np.ndarray | list | tuple | Tensor) and len(np.shape(x)) for x in entries
+    )
 
 
 def comparisons(
-    emulator: Emulator, observed: Mapping[Output, Tensor | None], error: Any, discrepancy: Any
+    emulator: Emulator,
+    observed: Mapping[Output, Tensor | None],
+    error: Any,
+    discrepancy: Any,
+    slopes: Mapping[str, float],
 ) -> tuple[Comparison, ...]:
+    """`slopes` take errors without units to the outputs' units. By default they are 1."""
     parts = []
     for output, values in observed.items():
         spreads = [
             spread
             for kind, given in (("error", error), ("discrepancy", discrepancy))
-            if (spread := _spread(emulator, output, values, given, kind)) is not None
+            if (spread := _spread(emulator, output, values, given, kind, slopes)) is not None
         ]
         if sum(spread.factor is not None for spread in spreads) > 1:
             raise SettingsError(
@@ -134,17 +180,27 @@ def comparisons(
 
 
 def _spread(
-    emulator: Emulator, output: Output, values: Tensor | None, given: Any, kind: str
+    emulator: Emulator,
+    output: Output,
+    values: Tensor | None,
+    given: Any,
+    kind: str,
+    slopes: Mapping[str, float],
 ) -> Spread | None:
-    named = _by_name(emulator, given)
+    named, is_stack = _by_name(emulator, given), output not in emulator.outputs
+    names = list(output.frame[OUTPUT].to_numpy()) if is_stack else [output.name]
+    slope = output.offset.new_tensor([slopes.get(name, 1.0) for name in names])
     if named is None:
-        return None if given is None else resolve(given, output, values, kind)
+        return None if given is None else resolve(given, output, values, kind, slope)
     if not named and len(given):
         raise DataError(f"The {kind} names no output, but {listing(given)}.")
-    if output in emulator.outputs:
-        return resolve(named[output.name], output, values, kind) if output.name in named else None
+    if not is_stack:
+        own = named.get(output.name)
+        return None if own is None else resolve(own, output, values, kind, slope)
     scales = []
-    for place, name in enumerate(output.frame[OUTPUT].to_numpy()):
-        own = None if values is None else values[place : place + 1]
-        scales.append(resolve(named.get(name), emulator.output(name), own, kind).scale)
+    for place, name in enumerate(names):
+        value = None if values is None else values[place : place + 1]
+        scales.append(
+            resolve(named.get(name), emulator.output(name), value, kind, slope[place]).scale
+        )
     return Spread(torch.cat(scales))

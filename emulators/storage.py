@@ -73,7 +73,10 @@ def _output_group(output: Output, emulator: Emulator) -> xr.Dataset:
         weights = cell_weights(output.runs, options, output.offset).cpu().numpy()
         arrays["given_weights"] = output.frame.dims, weights.reshape(output.frame.shape)
     attrs = {"name": output.name, "separate": int(output.separate)}
-    return xr.Dataset({"runs": output.runs, **arrays}, attrs=attrs)
+    plain = {
+        k: v if np.asarray(v).dtype.kind in "fiu" else str(v) for k, v in output.runs.attrs.items()
+    }
+    return xr.Dataset({"runs": output.runs.assign_attrs(plain), **arrays}, attrs=attrs)
 
 
 def to_tree(emulator: Emulator) -> xr.DataTree:

@@ -119,9 +119,17 @@ def _from_frame(data: pd.DataFrame, wanted: Sequence[str] | None) -> Table:
 
 def _from_mapping(data: Mapping[Any, Any], wanted: Sequence[str] | None) -> Table:
     known = [*data, *(data.coords if wanted and isinstance(data, xr.Dataset | xr.DataTree) else ())]
-    columns = {}
+    columns, index = {}, None
     for name in (known[i] for i in _chosen(known, wanted)):
         column = data[name]
+        if isinstance(column, pd.Series):
+            index = column.index if index is None else index
+            rows = (
+                matching_rows(index, column.index, (len(column), len(column)))
+                if len(index) == len(column)
+                else None
+            )
+            column = column if rows is None else column.iloc[rows]
         values = as_numbers(
             getattr(column, "data", column) if isinstance(column, xr.DataArray) else column,
             f"Parameter {name!r}",
@@ -141,7 +149,7 @@ def _from_mapping(data: Mapping[Any, Any], wanted: Sequence[str] | None) -> Tabl
         raise DataError(f"The parameters differ in length or labels: {listing(sizes)}.") from None
     first = arrays[0]
     frame = frame_of(first.sizes, {dim: first[dim].variable for dim in first.indexes})
-    index = first.indexes.get(first.dims[0]) if first.ndim == 1 else None
+    index = first.indexes.get(first.dims[0], index) if first.ndim == 1 else None
     units = {name: str(c.attrs["units"]) for name, c in columns.items() if "units" in c.attrs}
     values = np.stack([array.to_numpy().ravel() for array in arrays], 1)
     return Table(values, tuple(columns), frame, index, units)
@@ -173,9 +181,15 @@ def matching_rows(
     if ours is None or theirs is None or ours.equals(theirs):
         return None
     if ours.is_unique and theirs.is_unique and ((found := theirs.get_indexer(ours)) >= 0).all():
-        logger.warning("The outputs' runs are in another order, and are matched by their labels.")
+        logger.warning("Some runs are in another order, and are matched by their labels.")
         return found
     if any(index.equals(pd.RangeIndex(len(index))) for index in (ours, theirs)):
+        if theirs.dtype.kind in "iu" and not theirs.is_monotonic_increasing:
+            logger.warning(
+                "The outputs' runs are numbered out of order (%s), but the parameters' have no "
+                "labels, so they are matched by position.",
+                listing(theirs, 4),
+            )
         return None
     raise DataError(
         f"The runs have other labels in the parameters ({listing(ours, 3)}) than in the outputs "

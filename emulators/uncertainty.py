@@ -73,11 +73,13 @@ def as_error(given: Any, output: Output) -> Error:
     return Error(covariance=given) if is_matrix else Error(given)
 
 
-def resolve(given: Any, output: Output, observed: Tensor | None, kind: str) -> Spread:
-    """`kind` is the argument's name, for messages."""
+def resolve(
+    given: Any, output: Output, observed: Tensor | None, kind: str, slope: Tensor
+) -> Spread:
+    """`kind` is the argument's name. `slope` converts deviations that state no units."""
     error, what, like = as_error(given, output), f"The {kind} of {output.name}", output.offset
     if error.covariance is not None:
-        return _from_matrix(error, output, what)
+        return _from_matrix(error, output, what, slope)
     scale = 0.0 if error.scale is None else error.scale
     if error.scale is None and not error.relative and error.factor is not None:
         scale = 1.0
@@ -88,12 +90,14 @@ def resolve(given: Any, output: Output, observed: Tensor | None, kind: str) -> S
         scale = scale.to(like).expand(output.frame.shape).reshape(-1)
         scale = torch.where(scale >= 0, scale, math.nan)
     else:
+        slope = torch.ones_like(slope) if _states_units(scale, output) else slope
         scale = in_units_of(scale, output.frame, what, difference=True)
         scale = tensor_of(spread_over(scale, output.frame, what), like.device).flatten()
         if (scale < 0).any() or scale.isinf().any() or not error.relative >= 0:
             raise SettingsError(f"{what} is a standard deviation: finite, and not negative.")
         if observed is not None and (scale.isnan() & (observed + like).isfinite()).any():
             raise DataError(f"{what} is missing or NaN at places that are observed.")
+    scale = scale * slope
     if error.relative:
         if observed is None:
             raise SettingsError(f"{what} is relative to observations. Give it as a `scale` here.")
@@ -102,8 +106,17 @@ def resolve(given: Any, output: Output, observed: Tensor | None, kind: str) -> S
     return Spread(scale, correlation, error.factor)
 
 
-def _from_matrix(error: Error, output: Output, what: str) -> Spread:
+def _states_units(given: Any, output: Output) -> bool:
+    return isinstance(given, xr.DataArray) and all(
+        x.attrs.get("units") for x in (given, output.frame)
+    )
+
+
+def _from_matrix(error: Error, output: Output, what: str, slope: Tensor) -> Spread:
     given, size = error.covariance, len(output.offset)
+    if _states_units(given, output):
+        squared = xr.DataArray(attrs={"units": f"({output.frame.attrs['units']})2"})
+        given, slope = in_units_of(given, squared, what, difference=True), torch.ones_like(slope)
     if isinstance(given, xr.DataArray) and given.ndim == 2 and given.indexes:
         labels = next(iter(given.indexes.values()))
         axes = [given.indexes.get(dim, labels) for dim in given.dims]
@@ -123,7 +136,7 @@ def _from_matrix(error: Error, output: Output, what: str) -> Spread:
     symmetric = torch.allclose(correlation, correlation.T, atol=1e-6)
     if not symmetric or torch.linalg.cholesky_ex(nudged).info:
         raise DataError(f"{what} is not a covariance: symmetric, with no negative eigenvalue.")
-    return Spread(scale, lambda cells: correlation[cells][:, cells], error.factor)
+    return Spread(scale * slope, lambda cells: correlation[cells][:, cells], error.factor)
 
 
 def _by_distance(
