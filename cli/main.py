@@ -122,7 +122,7 @@ def inspect(
     assignments: Assignments = None,
     traceback: Traceback = False,
 ) -> None:
-    """Show what is understood of some observations: axes, units, times, and what is masked."""
+    """Show what is understood of some observations. That is axes, units, times and masks."""
     with _explaining_errors(traceback):
         _import("inspection").run(files, _changes(assignments))
 

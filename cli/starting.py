@@ -91,7 +91,7 @@ def list_shipped() -> None:
         entry = textwrap.fill(
             summary, 100, initial_indent=f"  {name:25} ", subsequent_indent=28 * " "
         )
-        by_command.setdefault(_usage(text).split()[1], []).append(entry)
+        by_command.setdefault(_usage(text, name).split()[1], []).append(entry)
     for command, entries in sorted(by_command.items()):
         print(f"For mizzle {command}:", *entries, "", sep="\n")
     print("Copy one with `mizzle init NAME`, or start on your own with `mizzle init FILE.py:NAME`.")
@@ -178,10 +178,10 @@ def _typed(run: Path) -> str:
     return shlex.quote(" ".join(str(run).splitlines()))
 
 
-def _usage(text: str, run: str = "") -> str:
-    """The first command in a run file's opening comment, or the first that names `run`."""
+def _usage(text: str, run: str) -> str:
+    """The first command in a run file's comments that names `run`, or else the first of all."""
     commands: list[str] = re.findall(r"^#\s+(mizzle \w+ .*)", text, re.MULTILINE)
-    return next(command for command in commands if run in command)
+    return next((command for command in commands if f" {run} " in f"{command} "), commands[0])
 
 
 def _create(path: Path, text: str) -> None:

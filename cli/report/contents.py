@@ -97,6 +97,6 @@ def as_text(value: Any) -> str:
         return str(value)
     if pd.isna(float(value)):
         return "\N{EN DASH}"
-    number = float(value)
+    number = float(value) + 0.0  # Never -0.
     is_count = isinstance(value, Integral) or (number.is_integer() and abs(number) < 1e9)
     return f"{number:.0f}" if is_count else f"{number:.5g}"

@@ -60,8 +60,12 @@ def of_fit(fit: xr.DataTree) -> Report:
         )
         report.basis = f"{figures}. {report.basis}"
     frame = pd.DataFrame(checks, columns=["check", "value", "meaning"]).set_index("check")
-    report.table("Checks", frame, "R-hat and ESS are those of the worst variable.")
+    report.table("Checks", frame, "Those of single variables are given for the worst.")
     _describe_posterior(report, fit)
+    if "parameters" in fit.children:
+        learned = fit["parameters"].to_dataset().expand_dims(["chain", "draw"])
+        groups = {"/": xr.Dataset(attrs={"point_estimate": 1}), "posterior": learned}
+        _describe_posterior(report, xr.DataTree.from_dict(groups), "Learned params")
 
     is_spread = not fit.attrs.get("point_estimate")
     if is_spread and fit["posterior"].data_vars:
@@ -132,7 +136,7 @@ def _describe_posterior(
         counts = frame.filter(regex="^ess").round()
         frame = frame.assign(**counts) if diagnostics else frame.drop(columns=counts.columns)
         report.table(title, frame, rows=sum(sizes.values()))
-    if attrs.get("point_estimate"):
+    if attrs.get("point_estimate") and title == "Posterior":
         report.cautions.append("It is a point estimate, and says nothing of its own uncertainty.")
 
 

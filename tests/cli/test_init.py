@@ -42,6 +42,7 @@ def folder(tmp_path, monkeypatch):
 
 def test_every_shipped_file_is_listed_and_can_be_copied():
     listed = mizzle("init").stdout
+    assert "lorenz96_closure" in listed.partition("calibrate:")[2].partition("\n\n")[0]
     for name, file in shipped_run_files().items():
         result = mizzle("init", name)
         assert f"\n  {name} " in listed and f" {name}.toml" in result.stdout.splitlines()[-1]

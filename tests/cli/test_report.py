@@ -87,6 +87,15 @@ def test_a_fit_by_each_method(method, grade, picture):
     assert float(page.after("level")) == pytest.approx(1.5, abs=0.06)
 
 
+def test_learned_params_are_shown():
+    def model():
+        level = mz.sample("level", dist.Normal(mz.param("centre", 0.0), 1.0))
+        mz.sample("seen", dist.Normal(level, 1.0), obs=3.0)
+
+    page = report(mz.infer(model, "svi", **QUIET))
+    assert page.grade == "good" and float(page.after("centre")) == pytest.approx(3, abs=0.1)
+
+
 def test_the_page_opens_with_why_a_fit_failed():
     fit = mz.infer(MODEL, "mh", draws=20, chains=2, **QUIET)
     page = report(fit)

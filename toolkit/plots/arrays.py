@@ -22,7 +22,7 @@ MOST_VARIABLES, _MOST_LINES, _MOST_ARROWS = 9, 8, 16
 _MOST_POINTS, _MOST_IN_A_BAND, _MOST_PIXELS = 50_000, 2000, 400
 # And as many of their draws as make this many values, within these limits.
 _MOST_VALUES, _FEWEST_DRAWS, _MOST_DRAWS = 4_000_000, 50, 4000
-_WINDS = {"eastward_wind": "u", "northward_wind": "v"}
+_WINDS = {"eastward_wind": "u", "northward_wind": "v", "u10": "u", "v10": "v"}
 
 
 def fields(
@@ -51,8 +51,7 @@ def fields(
             raise DataError(f"There is no {wanted!r} along {dim!r}. {known}") from None
     names = layout.chosen(variables, drawable(data), MOST_VARIABLES)
     painters = [painter for name in names for painter in _painters(data, name)]
-    size, columns = ((4.0, 3.0), 3) if len(painters) > 4 else ((4.8, 3.6), 2)
-    figure, all_axes = layout.panels(len(painters), figure, size, columns)
+    figure, all_axes = layout.panels(len(painters), figure, (5.0, 3.3), columns=2)
     for axes, (paint, title) in zip(all_axes, painters, strict=True):
         paint(axes)
         axes.set_title(title, fontsize="small")
@@ -151,7 +150,7 @@ def _moments(array: xr.DataArray, dims: list[str]) -> list[xr.DataArray]:
 def _winds(data: xr.Dataset, place: dict[str, int], dims: list[str]) -> list[xr.DataArray] | None:
     """The mean wind on a coarse grid, at the same place, or else at its first level."""
     found: dict[Hashable, Hashable] = {
-        _WINDS.get(variable.attrs.get("standard_name", ""), name): name
+        _WINDS.get(variable.attrs.get("standard_name", ""), _WINDS.get(str(name), name)): name
         for name, variable in data.data_vars.variables.items()
         if set(dims) <= set(variable.dims)
     }
@@ -193,13 +192,16 @@ def _image(
     axes.figure.colorbar(mesh, label=layout.label(array)).formatter.set_powerlimits((-3, 5))  # type: ignore[attr-defined]
     if is_map and 1 / 3 < np.ptp(y) / np.ptp(x) < 3:
         axes.set_aspect(1)
-    if winds and (fastest := layout.quantiles(np.ravel(np.hypot(*winds)), [1])[0]) > 0:
+    if winds and (fastest := layout.quantiles(np.ravel(np.hypot(winds[0], winds[1])), [1])[0]) > 0:
         # The arrows' own positions could come out in other units than the whole grid's.
         east, north = (
             np.interp(winds[0][dim], array[dim], along)
             for dim, along in zip(array.dims[::-1], (x, y), strict=True)
         )
-        arrows = axes.quiver(east, north, *winds, scale=fastest * 12, ec="w", lw=0.4, width=0.009)
+        arrows = axes.quiver(east, north, *winds, scale=fastest * 12, ec="w", lw=0.4, width=0.007)
         key = f"{fastest:.2g} {winds[0].attrs.get('units', '')}"
         options = {"labelpos": "W", "fontproperties": {"size": "x-small"}}
-        axes.quiverkey(arrows, 0.95, -0.2, float(f"{fastest:.2g}"), layout.plain(key), **options)
+        sign = axes.quiverkey(
+            arrows, 0.89, 0.05, float(f"{fastest:.2g}"), layout.plain(key), **options
+        )
+        sign.text.set_backgroundcolor((1, 1, 1, 0.8))

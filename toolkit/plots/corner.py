@@ -61,7 +61,7 @@ def _corner(
         raise DataError(f"Pairs need two quantities or more, and there is only {labels[0]}.")
     figure = figure or Figure((1.9 * sides + 2, 1.7 * sides + 1.8), layout="constrained")
     grid = figure.add_gridspec(sides, sides)
-    for row, column in zip(*np.tril_indices(sides), strict=True):
+    for row, column in np.argwhere(np.tri(sides)).tolist():
         axes = figure.add_subplot(grid[row, column], xlabel=labels[column], ylabel=labels[row + 1])
         for name, (points, colour) in clouds.items():
             x, y = points[:, column], points[:, row + 1]

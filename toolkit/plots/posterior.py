@@ -102,8 +102,8 @@ def _known(entry: xr.DataArray) -> NDArray[np.float64]:
 def _histograms(axes: Axes, draws: NDArray[np.float64], prior: NDArray[np.float64]) -> None:
     first, low, high, last = np.quantile(draws, [0.003, 0.05, 0.95, 0.997])
     if len(prior):
-        # As much of the prior as leaves the posterior a third of the axis.
-        left, right, width = *np.quantile(prior, [0.01, 0.99]), last - first or np.inf
+        # As much of the prior as leaves the posterior half of the axis.
+        left, right, width = *np.quantile(prior, [0.01, 0.99]), (last - first) / 2 or np.inf
         first, last = np.clip(left, first - width, first), np.clip(right, last, last + width)
     if (draws == draws.round()).all() and last - first < 2 * _BINS and abs(last) < 1e9:
         edges = coarse = np.arange(np.floor(first) - 0.5, np.ceil(last) + 1)

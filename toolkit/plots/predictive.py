@@ -40,6 +40,8 @@ def predictions(
 
 
 def _spread_out(array: xr.DataArray) -> xr.DataArray:
+    dims = layout.own_dims(array)
+    array = array.squeeze([dim for dim in dims[1:] if array.sizes[dim] == 1])
     array = array if layout.own_dims(array) else array.expand_dims("entry", -1)
     return layout.numbered(array, layout.own_dims(array))
 
@@ -64,4 +66,6 @@ def _scatter(axes: Axes, draws: xr.DataArray, seen: xr.DataArray) -> None:
     ends = layout.quantiles(truth, [0, 1])
     axes.plot(ends, ends, color="0.3", lw=0.8)
     axes.set(xlabel=f"observed {layout.label(seen)}", ylabel=f"predicted {layout.label(draws)}")
+    axes.ticklabel_format(scilimits=(-3, 5))
+    axes.locator_params(axis="x", nbins=6)
     axes.legend(fontsize="small")
