@@ -45,7 +45,8 @@ def abrupt_4xco2(
     table = _anomalies(observations)
     elapsed = _elapsed_years(table["tas"], first_year)
     if (elapsed < 1).any():
-        logger.warning("Left out %d years before the CO2 was quadrupled.", (elapsed < 1).sum())
+        last = table["year"].to_numpy()[elapsed < 1][-1]
+        logger.warning("Left out the record up to year %d, before the CO2 was quadrupled.", last)
     table, elapsed = table.isel(year=elapsed >= 1), elapsed[elapsed >= 1]
     _check_response(table)
     record = table.to_dataarray("series", "response").transpose("year", "series")

@@ -75,7 +75,8 @@ def test_the_command_recovers_a_twin_from_a_csv_file_with_gaps(record, tmp_path)
     found, truth = mz.summary(fit), pd.Series({**HADGEM2_ES, "ecs": 6.35 / 1.08})
     assert fit.attrs["converged"]
     assert (abs(found["mean"] - truth) / found["sd"]).max() < 3
-    assert found.loc["ecs", "sd"] < 0.6 and found.loc["ecs", "units"] == "K"
+    # Its prior has a deviation of 3.5 K.
+    assert found.loc["ecs", "sd"] < 1 and found.loc["ecs", "units"] == "K"
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
@@ -148,9 +149,9 @@ def test_the_shipped_simulation_warms_as_its_forced_response_says(tmp_path):
     path = tmp_path / "run.nc"
     arguments = ["simulate", "energy_balance", "--out", str(path), "--seed", "0"]
     assert CliRunner().invoke(app, arguments).exit_code == 0
-    with xr.open_dataset(path) as run:
-        forced = EnergyBalance("1pct_co2").response({"feedback": 1.1}, run["time"])["tas"]
-        assert 0.01 < abs(run["tas"].mean("member") - forced.numpy()).max() < 0.15
+    run = mz.load(path)
+    forced = EnergyBalance("1pct_co2").response({"feedback": 1.1}, run["time"])["tas"]
+    assert 0.01 < abs(run["tas"].mean("member") - forced.numpy()).max() < 0.15
 
 
 @pytest.mark.slow

@@ -147,6 +147,7 @@ def test_it_is_a_simulator_whose_failures_are_marked(ring, device):
     assert runs["averages"][1].isnull().all()
 
 
+@pytest.mark.slow
 def test_stochastic_draws_share_their_noise_within_a_fit():
     record = mz.simulate(RedNoise(), np.arange(0, 50, 0.5), members=2, spin_up=5, seed=0)
     model = mz.statistics_model(RedNoise(), record, "x", spin_up=4, duration=50)
