@@ -117,17 +117,19 @@ def run(run_file: RunFile, output: Path, **how: Any) -> None:
 def _make_runs(run_file: RunFile, path: Path, client: Any) -> tuple[Any, Any]:
     """They are saved before the fit, since they may have taken days."""
     run_file.observations.check_output(path)
-    simulator, priors = _simulator(run_file)
+    simulator, priors, units = _simulator(run_file)
     settings = run_file.design
     make = sobol_design if settings.method == "sobol" else latin_hypercube
     design = make(priors, settings.runs, seed=settings.seed)
+    design.attrs["units"] = {name: units[name] for name in design if name in units}
     runs = run_design(simulator, design.assign(**run_file.parameters), client)
     mz.save(runs.assign_attrs(run_file=run_file.as_json()), path)
     print(f"Wrote {path}.", flush=True)
     return design, runs
 
 
-def _simulator(run_file: RunFile) -> tuple[Simulator, dict[str, Any]]:
+def _simulator(run_file: RunFile) -> tuple[Simulator, dict[str, Any], dict[str, str]]:
+    """Also the priors, and any units that the parameters declare."""
     table, priors = run_file.model, read_priors(run_file.priors)
     assert table is not None
     for name in priors.keys() & run_file.parameters.keys():
@@ -135,15 +137,20 @@ def _simulator(run_file: RunFile) -> tuple[Simulator, dict[str, Any]]:
     function = find_function(table.name)
     takes = inspect.signature(function).parameters
     if inspect.isfunction(function) and priors.keys() & takes.keys():
-        return mz.models.FunctionSimulator(functools.partial(function, **table.arguments)), priors
+        return (
+            mz.models.FunctionSimulator(functools.partial(function, **table.arguments)),
+            priors,
+            {},
+        )
     observations = run_file.observations.open() if run_file.observations.files else None
     built = bind(function, table, observations=observations)()
     if not isinstance(built, Dynamics):
-        return require_simulator(built), priors
+        return require_simulator(built), priors, {}
+    units = {name: parameter.units for name, parameter in built.parameters.items()}
     declared = {n: p.prior for n, p in built.parameters.items() if n not in run_file.parameters}
     if run_file.statistics is not None:
         model = run_file.statistics.model(built, run_file.observations.open(), run_file.parameters)
-        return model, {**model.priors, **priors}
+        return model, {**model.priors, **priors}, units
     if (settings := run_file.simulation) is None:
         raise SettingsError(
             f"{table.name} steps in time, so it needs [simulation] or [statistics]."
@@ -151,4 +158,8 @@ def _simulator(run_file: RunFile) -> tuple[Simulator, dict[str, Any]]:
     others = settings.model_dump(exclude={"start", "duration", "every", "variables"})
     others["seed"] = run_file.design.seed if settings.seed is None else settings.seed
     times = settings.start + np.arange(0, settings.duration * (1 + 1e-9), settings.every)
-    return Simulation(built, times, settings.variables, options=others), {**declared, **priors}
+    return (
+        Simulation(built, times, settings.variables, options=others),
+        {**declared, **priors},
+        units,
+    )

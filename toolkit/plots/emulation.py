@@ -1,7 +1,6 @@
 """How well an emulator predicts, and what its outputs respond to."""
 
 import math
-from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +9,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from mizzle.errors import DataError, choices
+from mizzle.plots.layout import Names, chosen, panels, plain, with_units
 
 _MOST_PANELS, _MOST_POINTS, _MOST_PARAMETERS = 36, 1500, 12
 
@@ -26,10 +25,10 @@ class Validated(Protocol):
     def deviation(self) -> xr.Dataset: ...
 
 
-def validation(result: Validated, outputs: Sequence[str] | None = None) -> Figure:
+def validation(result: Validated, outputs: Names = None) -> Figure:
     """Predictions with 95% intervals against the runs. A field shows a sample of its anomalies."""
-    figure = Figure(layout="constrained")
-    for name, axes in _panels(figure, result.mean, outputs):
+    figure, named = _panels(result.mean, outputs)
+    for name, axes in named.items():
         truth, mean, deviation = (
             d[name].to_numpy() for d in (result.simulated, result.mean, result.deviation)
         )
@@ -40,23 +39,23 @@ def validation(result: Validated, outputs: Sequence[str] | None = None) -> Figur
         shown = np.random.default_rng(0).permutation(np.flatnonzero(known))[:_MOST_POINTS]
         truth, mean, reach = (x.ravel()[shown] for x in (truth, mean, 1.96 * deviation))
         missed = abs(truth - mean) > reach
-        for chosen, colour in ((~missed, "tab:blue"), (missed, "tab:red")):
-            points = truth[chosen], mean[chosen], reach[chosen]
+        for some, colour in ((~missed, "tab:blue"), (missed, "tab:red")):
+            points = truth[some], mean[some], reach[some]
             axes.errorbar(*points, fmt=".", color=colour, markersize=3, elinewidth=0.4, alpha=0.6)
         if len(truth):
             axes.axline((truth[0], truth[0]), slope=1, color="0.3", linewidth=0.8)
         if name in result.scores.index:
             r2, coverage = result.scores.loc[name, ["r2", "coverage"]]
             axes.text(0.04, 0.9, f"R2 {r2:.3f}, {coverage:.0%} in", transform=axes.transAxes)
-        axes.set_xlabel(_with_units(what, result.mean[name]), parse_math=False)
-        axes.set_ylabel("emulated")
+        units = result.mean[name].attrs.get("units")
+        axes.set(xlabel=with_units(what, units), ylabel=with_units("emulated", units))
     return figure
 
 
-def sobol_indices(indices: xr.Dataset, outputs: Sequence[str] | None = None) -> Figure:
+def sobol_indices(indices: xr.Dataset, outputs: Names = None) -> Figure:
     """The parameters with the largest total index. A field shows the mean over its cells."""
-    figure = Figure(layout="constrained")
-    for name, axes in _panels(figure, indices, outputs):
+    figure, named = _panels(indices, outputs)
+    for name, axes in named.items():
         shares = _over_cells(indices[name], ("order", "parameter"))
         shares = shares.sortby(shares.sel(order="total", drop=True))[:, -_MOST_PARAMETERS:]
         places = np.arange(shares.sizes["parameter"])
@@ -68,10 +67,10 @@ def sobol_indices(indices: xr.Dataset, outputs: Sequence[str] | None = None) -> 
     return figure
 
 
-def main_effects(effects: xr.Dataset, outputs: Sequence[str] | None = None) -> Figure:
+def main_effects(effects: xr.Dataset, outputs: Names = None) -> Figure:
     """The six strongest main effects of each output. A field shows the mean over its cells."""
-    figure = Figure(layout="constrained")
-    for name, axes in _panels(figure, effects, outputs):
+    figure, named = _panels(effects, outputs)
+    for name, axes in named.items():
         curves = _over_cells(effects[name], ("parameter", "quantile"))
         strongest = curves.sortby(curves.std("quantile"), ascending=False)[:6]
         lines = axes.plot(curves["quantile"], strongest.T)
@@ -79,7 +78,7 @@ def main_effects(effects: xr.Dataset, outputs: Sequence[str] | None = None) -> F
         for text in legend.get_texts():
             text.set_parse_math(False)
         axes.set_xlabel("quantile of the prior")
-        axes.set_ylabel(_with_units("mean", effects[name]), parse_math=False)
+        axes.set_ylabel(with_units("mean", effects[name].attrs.get("units")))
     return figure
 
 
@@ -87,24 +86,11 @@ def _over_cells(array: xr.DataArray, kept: tuple[str, str]) -> xr.DataArray:
     return array.mean([dim for dim in array.dims if dim not in kept]).transpose(*kept)
 
 
-def _with_units(text: str, array: xr.DataArray) -> str:
-    return f"{text} ({array.attrs['units']})" if array.attrs.get("units") else text
-
-
-def _panels(
-    figure: Figure, data: xr.Dataset, outputs: Sequence[str] | None
-) -> Iterator[tuple[str, Axes]]:
-    known = [str(name) for name, array in data.items() if array.notnull().any()]
-    names = [outputs] if isinstance(outputs, str) else list(outputs or known[:_MOST_PANELS])
-    for name in names:
-        if name not in known:
-            raise DataError(f"There is nothing to plot for {name!r}. {choices(name, known)}")
-    if not names:
-        raise DataError("There is no output to plot.")
-    columns = math.ceil(math.sqrt(len(names)))
-    rows = math.ceil(len(names) / columns)
-    figure.set_size_inches(3.4 * columns + 0.6, 3 * rows)
-    for index, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, columns, index)
-        axes.set_title(name, parse_math=False)
-        yield name, axes
+def _panels(data: xr.Dataset, outputs: Names) -> tuple[Figure, dict[str, Axes]]:
+    known = [name for name, array in data.items() if array.notnull().any()]
+    names = chosen(outputs, known, _MOST_PANELS)
+    figure, axes = panels(len(names), None, (3.4, 3.0), math.ceil(math.sqrt(len(names))))
+    for name, each in zip(names, axes, strict=True):
+        each.set_title(plain(name))
+    assert isinstance(figure, Figure)
+    return figure, dict(zip(names, axes, strict=True))
