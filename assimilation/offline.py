@@ -66,7 +66,7 @@ def analyse(
     names = list(variables or (str(name) for name, field in whole.items() if _varies(field)))
     if not names:
         raise DataError("No field differs between the members. Name the `variables`.")
-    prior = whole[names].transpose("member", ...)
+    prior = whole[names].transpose("member", ...).drop_attrs(deep=False)
     labels = files if len(files) > 1 else [f"member {label}" for label in prior["member"].data]
     valid = _shared_points(prior, labels)
     if variables is None:
@@ -150,7 +150,7 @@ def _shared_points(members: xr.Dataset, labels: Sequence[object]) -> xr.Dataset:
         if len(failed := np.flatnonzero((2 * counts < counts.max()) | dwarfing)):
             raise DataError(
                 f"{name!r} is mostly missing, or far larger than in the others, in "
-                f"{listing(labels[index] for index in failed)}. Leave out the runs that blew up."
+                f"{listing(labels[int(i)] for i in failed)}. Leave out runs that blew up."
             )
         valid[name] = (field.dims[1:], known.all(0).reshape(field.shape[1:]))
     return valid

@@ -45,7 +45,7 @@ class EAKF(Localisable):
                 # Those that are done with need no further update.
                 end = len(forecast) + count - index - 1
                 anomalies, change = _adjustment(rows[end])
-                rows = torch.addr(rows[:end], rows[:end] @ anomalies, change)
+                rows = torch.addcmul(rows[:end], (rows[:end] @ anomalies)[:, None], change)
             return Update(torch.addmm(mean, rows.T, forecast - mean))
         rows = torch.cat([observed, (forecast - mean).T])
         for own, near, tapers in problem.network.remembered(

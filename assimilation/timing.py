@@ -66,22 +66,19 @@ class Clock:
             )
         if self.dated:
             try:
-                elapsed = np.asarray(values - self.origin, "timedelta64[us]") / np.timedelta64(
-                    1, "s"
-                )
+                elapsed = np.asarray(values - self.origin, "timedelta64[us]")
             except TypeError:
                 raise DataError(
                     f"{what} holds {values.flat[0]!r}, which cannot be compared with "
                     f"{self.origin!r}. Give all times as dates of one calendar."
                 ) from None
-            return (
-                convert(np.asarray(elapsed, dtype=np.float64), "s", self.units, what) + self.offset
-            )
-        stated = str(times.attrs.get("units") or self.stated)
-        labels = convert(values.astype(np.float64), stated, self.stated, what)
-        if " since " in self.stated:
-            labels = labels - float(self.origin)
-        return convert(labels, self.stated.partition(" since ")[0], self.units, what) + self.offset
+            counted, units = np.asarray(elapsed / np.timedelta64(1, "s"), np.float64), "s"
+        else:
+            stated = str(times.attrs.get("units") or self.stated)
+            counted = convert(values.astype(np.float64), stated, self.stated, what)
+            units, since, _ = self.stated.partition(" since ")
+            counted = counted - float(self.origin) if since else counted
+        return np.asarray(convert(counted, units, self.units, what) + self.offset)
 
     def labels(self, numbers: Floats) -> xr.Variable:
         """The inverse of `numbers`."""

@@ -162,18 +162,18 @@ def workers():
     from distributed import Client, LocalCluster
 
     case = {
-        "size": 16_000,
+        "size": 8000,
         "members": 100,
         "inflation": 1.02,
         "half_width": 100,
         "clock": time.perf_counter,
     }
-    seconds = {0: cycle_seconds("letkf", cycles=4, **case)}
+    seconds = {0: cycle_seconds("letkf", cycles=8, **case)}
     for count in (1, 2):
         options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
         with LocalCluster(n_workers=count, **options) as cluster, Client(cluster) as client:
-            cycle_seconds("letkf", cycles=1, client=client, **case | {"size": 4000})
-            seconds[count] = cycle_seconds("letkf", cycles=4, client=client, **case)
+            cycle_seconds("letkf", cycles=1, client=client, **case | {"size": 2000})
+            seconds[count] = cycle_seconds("letkf", cycles=8, client=client, **case)
     print("| Workers | Seconds a cycle | Against one |\n|---|---|---|")
     for count, own in seconds.items():
         print(f"| {count or 'None'} | {own:.2f} | {seconds[1] / own:.2f} |")

@@ -68,6 +68,8 @@ def test_a_dataset_and_timeless_observations_will_do(members, files, buoys):
     first = da.analyse(members.isel(time=0, drop=True).rename(member="number"), timeless, **options)
     second = da.analyse(files, timeless, **options)
     np.testing.assert_allclose(first["ensemble"]["sst"], second["ensemble"]["sst"])
+    again = da.analyse(second["ensemble"].to_dataset(), timeless, **options)
+    np.testing.assert_allclose(again["forecast"]["sst"], second["analysis"]["sst"])
     change = first["analysis"]["sst"] - first["forecast"]["sst"]
     assert change.sel(lon=185, lat=10) > 0.5 and change.sel(lon=205, lat=0) == 0
 

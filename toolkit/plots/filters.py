@@ -84,7 +84,7 @@ def _series(
         name, units = own[dim].item(), own[f"{dim}_units"].item()
         axes.set_ylabel(name if units in ("", "1") else f"{name} ({units})", parse_math=False)
         if index == 0 and axes.lines:
-            axes.legend(fontsize="small", ncols=3, loc="lower left", bbox_to_anchor=(0, 1))
+            axes.legend(fontsize="small", ncols=3, loc="lower right", bbox_to_anchor=(1, 1))
     axes.set_xlabel(label, parse_math=False)
     return figure
 
