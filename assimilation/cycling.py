@@ -202,7 +202,7 @@ class Cycler:
             factors, inflation = method.inflation.factors(
                 problem, analysis, inflation, local=self.setup is not None
             )
-            mixing = chance.rotation(analysis) if method.rotate else None
+            mixing = chance.rotation(analysis) if method.rotates(*analysis.shape) else None
             launch = self._inflated(analysis, factors, mixing)
             carried = None if start is None else self._inflated(start, factors, mixing)
             analysis = analysis if method.inflation.anticipates else launch

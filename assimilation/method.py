@@ -18,6 +18,8 @@ from mizzle.settings import Settings
 MAX_MEMBERS = 1_000_000
 # A transform of the members is a square matrix.
 MAX_TRANSFORMED = 10_000
+# Past this many members, a rotation costs far more than an analysis.
+_MOST_ROTATED = 200
 
 
 @dataclass(frozen=True)
@@ -119,10 +121,16 @@ class EnsembleKalman(Method):
     # A number is `Multiplicative`.
     inflation: Inflation = Field(default_factory=Adaptive)
     # Whether to mix the anomalies at random after each analysis, which evens out the members.
-    rotate: bool = False
+    rotate: bool | None = None
     # The share of its prior's spread that an estimated parameter keeps. Chance correlations would
     # otherwise take all of it, since nothing in a forecast gives any back.
     least_spread: float = Field(default=0.05, ge=0, le=1)
+
+    def rotates(self, members: int, variables: int) -> bool:
+        """By default, only where a few of many spare members could come to hold all the spread."""
+        if self.rotate is not None:
+            return self.rotate
+        return isinstance(self.inflation, Adaptive) and variables + 1 < members <= _MOST_ROTATED
 
     @field_validator("inflation", mode="before")
     @classmethod
