@@ -93,8 +93,8 @@ def read_run_file(run: str, changes: dict[str, Any], schema: type[Schema]) -> Sc
     if path.is_file():
         _anchor_paths(tables, path.parent, schema)
     elif tables.keys() - schema.model_fields.keys():
-        # Each shipped file opens with the command that runs it.
-        command = re.findall(r"mizzle \w+", source.read_text(encoding="utf-8"))[0]
+        # Each shipped file shows how to run it, after any command that makes its input.
+        command = re.findall(r"#     (mizzle \w+)", source.read_text(encoding="utf-8"))[-1]
         raise SettingsError(f"The run file {run} is for `{command}`.")
     for key, value in changes.items():
         *parents, last = key.split(".")

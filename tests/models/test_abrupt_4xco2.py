@@ -65,8 +65,8 @@ def test_maximum_likelihood_gives_the_published_values(cmip5):
     assert dict(found[list(HADGEM2_ES)].round(2)) == HADGEM2_ES
 
 
-def test_the_command_recovers_a_twin_from_a_csv_file_with_gaps(record, tmp_path):
-    table = record.to_dataframe().drop([40, 41, 99])
+def test_the_command_recovers_a_twin_from_a_csv_file_with_gaps(tmp_path):
+    table = twin(1).to_dataframe().drop([40, 41, 99])
     table.set_index(table.index + 1849).to_csv(tmp_path / "run.csv")
     arguments = ["--obs", tmp_path / "run.csv", "--out", tmp_path / "fit.nc", "--seed", "0"]
     result = CliRunner().invoke(app, ["calibrate", "abrupt_4xco2", *map(str, arguments)])
@@ -76,7 +76,7 @@ def test_the_command_recovers_a_twin_from_a_csv_file_with_gaps(record, tmp_path)
     assert fit.attrs["converged"]
     assert (abs(found["mean"] - truth) / found["sd"]).max() < 3
     # Its prior has a deviation of 3.5 K.
-    assert found.loc["ecs", "sd"] < 1 and found.loc["ecs", "units"] == "K"
+    assert found.loc["ecs", "sd"] < 0.6 and found.loc["ecs", "units"] == "K"
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])

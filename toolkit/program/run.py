@@ -115,7 +115,8 @@ class Run:
         else:
             value = observed.value
         kind = "latent" if observed is None else "observed"
-        site = Site(name, kind, value, dims, statement.units, distribution)  # type: ignore[arg-type]
+        units = statement.units or getattr(statement.obs, "attrs", {}).get("units")
+        site = Site(name, kind, value, dims, units, distribution)  # type: ignore[arg-type]
         if self.score and observed is not None and observed.missing is not None:
             site.log_prob = distribution.score_present(value, observed.missing)
         elif self.score:
