@@ -159,8 +159,6 @@ def size():
 
 
 def workers():
-    from distributed import Client, LocalCluster
-
     case = {
         "size": 8000,
         "members": 100,
@@ -170,8 +168,7 @@ def workers():
     }
     seconds = {0: cycle_seconds("letkf", cycles=8, **case)}
     for count in (1, 2):
-        options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-        with LocalCluster(n_workers=count, **options) as cluster, Client(cluster) as client:
+        with mz.cluster(workers=count) as client:
             cycle_seconds("letkf", cycles=1, client=client, **case | {"size": 2000})
             seconds[count] = cycle_seconds("letkf", cycles=8, client=client, **case)
     print("| Workers | Seconds a cycle | Against one |\n|---|---|---|")

@@ -4,6 +4,7 @@ It needs two idle cores, and `--large` about 5 GB of disk.
 """
 
 import argparse
+import multiprocessing
 import tempfile
 import threading
 import time
@@ -19,7 +20,8 @@ from mizzle import dist
 from mizzle.execution.workers import Workers
 from mizzle.models import FunctionSimulator, Lorenz96
 
-WORKER_MEMORY = "450MB"
+# For two workers.
+MEMORY = "900MB"
 
 
 def trend():
@@ -39,15 +41,15 @@ def stations(count):
 
 def busy(rate):
     x = np.full(1000, 0.3)
-    for _ in range(40_000):
+    for _ in range(300_000):
         x = rate * x * (1 - x)
     return x.mean()
 
 
 def jobs(client):
-    rates = {"rate": np.random.default_rng().uniform(3, 4, 80)}
+    rates = {"rate": np.random.default_rng().uniform(3, 4, 24)}
     return {
-        "80 simulator runs": lambda: FunctionSimulator(busy).run(rates, client=client),
+        "24 simulator runs": lambda: FunctionSimulator(busy).run(rates, client=client),
         "A sweep of 200 calibrations": lambda: mz.sweep(
             calibration, stations(200), "station", seed=0, client=client, progress=False
         ),
@@ -73,6 +75,10 @@ def scaling():
             spread = Workers(client)
             many = seconds(lambda: list(spread.map(abs, range(2000)))) / 2000  # noqa: B023
             one = np.median([seconds(lambda: list(spread.map(abs, [0]))) for _ in range(50)])  # noqa: B023
+        # What the machine itself gains from its second core.
+        with multiprocessing.get_context("fork").Pool(workers) as pool:
+            plain = seconds(lambda: pool.map(busy, [3.5] * 12, 1))
+        times.setdefault("Plain processes, without dask", []).append(plain)
     print("| Job | One worker, s | Two, s | Ratio |\n|---|---|---|---|")
     for name, (alone, together) in times.items():
         print(f"| {name} | {alone:.1f} | {together:.1f} | {alone / together:.2f} |")
@@ -116,7 +122,7 @@ def large(folder):
         for station in range(600):
             tas[station] = noise + station
     print("| Sweep | Seconds | Client, MB | Worker, MB | Largest error |\n|---|---|---|---|---|")
-    with mz.cluster(workers=2, memory=WORKER_MEMORY) as client:
+    with mz.cluster(workers=2, memory=MEMORY) as client:
         options = {"seed": 0, "client": client, "progress": False}
         data = stations(10_000)
         fit, cost = watched(lambda: mz.sweep(calibration, data, "station", **options))

@@ -200,7 +200,7 @@ class Recording:
 
 def _weights(count: int) -> NDArray[np.float64]:
     """Uneven, and short enough that no state's product with them can cancel its norm."""
-    return np.sin(np.arange(1, count + 1) ** 1.5) / math.sqrt(4 * count)
+    return np.asarray(np.sin(np.arange(1, count + 1) ** 1.5) / math.sqrt(4 * count))
 
 
 def _run_stretch(

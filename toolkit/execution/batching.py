@@ -20,8 +20,7 @@ OneDraw: TypeAlias = Callable[[Rows], Rows]
 _Block: TypeAlias = Callable[[Rows, int], Rows]
 Mode: TypeAlias = Literal["plain", "guarded", "lenient", "buffered", "single"]
 
-# Fixed, and not what is free, since the size of a block changes rounding.
-DEFAULT_MEMORY, _DEFAULT_GPU_MEMORY = 512 * 2**20, 4 * 2**30
+_CPU_MEMORY = 512 * 2**20
 # On a CPU, arrays past this size leave the cache and are paged in afresh for every operation.
 _CPU_ARRAY_BYTES = 2 * 2**20
 _WIDE_ENOUGH_BYTES = 2**17
@@ -66,9 +65,7 @@ class Executor:
     ) -> "Executor":
         """Try `function` on two rows of `example`. It must already work for one draw."""
         executor = cls(placement)
-        memory = memory or (
-            DEFAULT_MEMORY if placement.device.type == "cpu" else _DEFAULT_GPU_MEMORY
-        )
+        memory = memory or _default_memory(placement.device)
         zero = torch.zeros(2, **placement.options)
         modes: tuple[Mode, ...] = ("guarded", "lenient", "buffered")
         for mode in modes:
@@ -179,6 +176,13 @@ class Executor:
         if compiler is not None and self.mode != "single":
             block = partial(compiler.call, "gradients" if gradient else "values", block, cost)
         return _in_blocks(block, inputs, count, limit)
+
+
+def _default_memory(device: torch.device) -> int:
+    """Never what is free, since the size of a block changes rounding."""
+    if device.type != "cuda":
+        return _CPU_MEMORY
+    return int(torch.cuda.get_device_properties(device).total_memory) // 4
 
 
 def finite_or_rejected(log_density: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ _BUFFERS = {torch.zeros, torch.ones, torch.empty, torch.full, torch.eye, torch.t
 _FACTORIES = _FROM_DATA | _BUFFERS | {torch.arange, torch.linspace, torch.logspace}
 _BUFFERS |= {torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like, Tensor.clone}
 _CASTS = {Tensor.to, Tensor.cpu, Tensor.float, Tensor.half, Tensor.type, Tensor.type_as}
+_CASTS |= {Tensor.__dlpack__, Tensor.__dlpack_device__}
 _NEVER_RAISING: dict[Any, Callable[..., Tensor]] = {
     torch.linalg.cholesky: linalg.cholesky,
     torch.linalg.solve: lambda *args, **kwargs: torch.linalg.solve_ex(*args, **kwargs).result,

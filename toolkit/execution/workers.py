@@ -3,7 +3,9 @@
 A task's result depends on its item alone, never on the worker or on how many there are.
 """
 
+import ctypes
 import functools
+import platform
 import secrets
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -146,6 +148,15 @@ def _constants(parcel: _Parcel) -> Any:
     return unpack(parcel.payload)
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """dask's nanny has glibc hand back large arrays, and paging them in again is slow."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt(mmap_threshold, 2**25)
+        mallopt(trim_threshold, 2**26)
+
+
 def _run(shared: _Parcel, work: _Parcel, item: _Parcel, stream: tuple[int, int]) -> _Parcel:
     import dask
 
@@ -154,6 +165,7 @@ def _run(shared: _Parcel, work: _Parcel, item: _Parcel, stream: tuple[int, int])
 
     # dask gives each task a core. A fixed count also fixes the rounding.
     torch.set_num_threads(1)
+    _keep_freed_memory()
     constants = _constants(shared)
     function = unpack(work.payload, constants, Key(stream[0], stream[1:]).number)
     with dask.config.set(scheduler="synchronous"):
