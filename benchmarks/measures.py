@@ -76,7 +76,7 @@ def throughput(launcher, library, problem, reference):
     """ESS a second over a fit to `LONG_ESS`: warm-up counts, start-up and compiling do not."""
     if library == "mizzle":
         options = {"ess": LONG_ESS, "compile": True}
-        run = launcher.run(library, problem, 15 * launcher.limit, options=options)
+        run = launcher.run(library, problem, 15 * launcher.limit, rehearse=True, options=options)
     else:
         options = LONG_RUN_OPTIONS.get(library)
         run = launcher.run(library, problem, batches=PILOT_BATCHES, fill=2, options=options)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from mizzle.execution.cost import CALL, OPERATION, Cost
-from mizzle.execution.graphs import Flat, captured, compiled, traced
+from mizzle.execution.graphs import Flat, compiled, traced
 
 _Rows: TypeAlias = Mapping[str, Tensor]
 _Block: TypeAlias = Callable[[_Rows, int], _Rows]
@@ -86,7 +86,6 @@ class Compiler:
             return [outputs[name] for name in forms.names]
 
         def adopt(form: Flat) -> None:
-            form = captured(form, inputs)
             if not _agree(dict(zip(forms.names, form(*inputs), strict=True)), expected):
                 raise ValueError("its trace gives other values")
             forms.fastest = form

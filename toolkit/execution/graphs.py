@@ -1,4 +1,4 @@
-"""A function of tensors as a graph of torch's operations, and faster forms of that graph."""
+"""A function of tensors as a graph of torch's operations, and that graph compiled."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -48,24 +48,3 @@ def compiled(graph: Any, inputs: Sequence[Tensor]) -> Flat:
 
     function: Any = compile_graph(graph, list(inputs), options={"compile_threads": 1})
     return function  # type: ignore[no-any-return]
-
-
-def captured(function: Flat, inputs: Sequence[Tensor]) -> Flat:
-    """On a GPU, all of a call's kernels as one launch, since launching is most of their time."""
-    if not inputs[0].is_cuda:
-        return function
-    slots, graph = [value.clone() for value in inputs], torch.cuda.CUDAGraph()
-    function(*slots)  # Libraries set themselves up in a first call, which cannot be captured.
-    try:
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            outputs = function(*slots)
-    except RuntimeError:
-        return function
-
-    def replay(*values: Tensor) -> Sequence[Tensor]:
-        for slot, value in zip(slots, values, strict=True):
-            slot.copy_(value)
-        graph.replay()
-        return [output.clone() for output in outputs]
-
-    return replay

@@ -1,13 +1,16 @@
 """Functions and tensors as bytes for a worker, which may be unable to import the user's code."""
 
 import contextlib
+import functools
 import io
+import os
 import pickle
 import site
 import sys
 import sysconfig
 import threading
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -91,14 +94,22 @@ def unpack(payload: bytes, shared: Sequence[object] = (), seed: int = 0) -> Any:
         ) from error
 
 
-@contextlib.contextmanager
-def users_code_by_value() -> Iterator[None]:
-    """While packing here, modules that are not installed travel as code and not as names."""
-    libraries = (
+@functools.cache
+def _library_folders(search_path: tuple[str, ...]) -> tuple[str, ...]:
+    """Python's own, and any that a cluster's module system or `pip --target` adds to the path."""
+    folders = (
         *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
         *site.getsitepackages(),
         site.getusersitepackages(),
+        *(entry for entry in search_path if entry and any(Path(entry).glob("*.dist-info"))),
     )
+    return tuple(f"{Path(folder).absolute()}{os.sep}" for folder in folders)
+
+
+@contextlib.contextmanager
+def users_code_by_value() -> Iterator[None]:
+    """While packing here, modules that are not installed travel as code and not as names."""
+    libraries = _library_folders(tuple(sys.path))
     with _LOCK:
         known = cloudpickle.list_registry_pickle_by_value()
         own = [

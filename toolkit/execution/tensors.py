@@ -79,7 +79,7 @@ def as_tensor(value: Value, placement: Placement | None = None) -> Tensor:
         return torch.scalar_tensor(value, dtype=placement.dtype, device=placement.device)
     if isinstance(value, list | tuple) and holds_tensor(value):
         return torch.stack([as_tensor(item, placement) for item in value])
-    return torch.as_tensor(as_floats(value), **placement.options)
+    return torch.from_numpy(as_floats(value)).to(**placement.options)
 
 
 def as_floats(value: Any) -> NDArray[np.float64]:

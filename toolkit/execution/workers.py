@@ -96,8 +96,10 @@ class Workers:
 
         generators: list[torch.Generator] = []
         with users_code_by_value():
-            self._sent = self._sent or _send(client, pack(self._shared))
+            constants = None if self._sent else pack(self._shared)
             payload = pack(function, self._shared, generators)
+        if constants is not None:
+            self._sent = _send(client, constants)
         work = _Parcel(payload) if len(payload) < _SMALL_PARCEL else _send(client, payload)
         seed = sum(int(torch.randint(2**31, (), generator=g, device=g.device)) for g in generators)
 

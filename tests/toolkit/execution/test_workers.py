@@ -11,6 +11,7 @@ import xarray as xr
 import mizzle as mz
 from mizzle import dist
 from mizzle.cli.user_code import find_function
+from mizzle.execution.parcels import pack, unpack, users_code_by_value
 from mizzle.execution.workers import Workers
 from mizzle.models import Lorenz96
 
@@ -90,6 +91,15 @@ def test_a_large_constant_is_unpacked_once_a_worker_and_tasks_have_one_thread(cl
     seen = [*workers.map(look, range(100)), *workers.map(look, range(100))]
     assert [value for *_, value in seen] == 2 * list(range(100))
     assert len({row[:3] for row in seen}) <= 3 and {row[2] for row in seen} == {1}
+
+
+def test_a_library_installed_anywhere_on_the_path_travels_by_name(tmp_path, monkeypatch):
+    (tmp_path / "spack_built-1.0.dist-info").mkdir()
+    (tmp_path / "spack_built.py").write_text("import threading\nL = threading.Lock()\ndef f(): L")
+    monkeypatch.syspath_prepend(tmp_path)
+    function = __import__("spack_built").f
+    with users_code_by_value():
+        assert unpack(pack(function)) is function
 
 
 def test_errors_come_back_as_themselves(clusters):
