@@ -1,4 +1,5 @@
 import contextlib
+import os
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # The tests' arrays are small, and a second thread stalls badly when the other core is busy.
 torch.set_num_threads(1)
+# Some tests name GPUs that are not there, which dask would otherwise poll.
+os.environ["DASK_DISTRIBUTED__DIAGNOSTICS__NVML"] = "False"
 
 
 def pytest_addoption(parser):

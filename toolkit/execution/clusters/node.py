@@ -43,8 +43,6 @@ DASK_CONFIG: dict[str, Any] = {
     "distributed.worker.multiprocessing-method": "forkserver" if FORKS else "spawn",
     # dask's own sets MALLOC_TRIM_THRESHOLD_, which has every large array paged in afresh.
     "distributed.nanny.pre-spawn-environ": {},
-    # Only the dashboard wants GPU readings, and a failed one stops the worker.
-    "distributed.diagnostics.nvml": False,
     # A daemon could not start processes for a simulator.
     "distributed.worker.daemon": False,
     # With one thread there is no other task to wait for, so a pause could last for ever.
