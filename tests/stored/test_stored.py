@@ -44,7 +44,9 @@ def write(folder):
 
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
 def test_results_and_emulators_open(folder):
-    assert mz.summary(mz.load(folder / "fit.nc")).loc["speed", "mean"] == pytest.approx(3.4, abs=0.4)
+    assert mz.summary(mz.load(folder / "fit.nc")).loc["speed", "mean"] == pytest.approx(
+        3.4, abs=0.4
+    )
     again = mz.simulate(Lorenz96(4), [0, 0.1], {"x": [1.0, 2, 3, 4]})
     np.testing.assert_allclose(mz.load(folder / "run.nc")["x"], again["x"])
     analysis = mz.load(folder / "analysis.nc")
