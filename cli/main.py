@@ -142,10 +142,13 @@ def report(
 
 def _run(work: ModuleType, run_file: Any, output: Path, *, progress: bool) -> None:
     from mizzle.execution.checkpoints import Checkpoint, stopping_on_sigterm
+    from mizzle.execution.snapshots import require_snapshot
 
     path = Path(run_file.checkpoint.path or output.with_name(f"{output.stem}.checkpoint.nc"))
     if path.resolve() == output.resolve():
         raise SettingsError(f"{output} cannot be both the output and the checkpoint.")
+    if path.expanduser().exists():
+        require_snapshot(path)  # It is removed at the end, even by a run that makes no use of it.
     options = repr(getattr(getattr(run_file, "model", None), "options", None))
     checkpoint = Checkpoint(path=path, every=run_file.checkpoint.every, keep=False, label=options)
     with stopping_on_sigterm(), run_file.cluster.open(run_file.device) as client:

@@ -80,6 +80,12 @@ def test_a_users_model_is_simulated_continued_and_calibrated(folder):
     np.testing.assert_allclose(table.loc[["rate", "initial_mass"], "mean"], [0.5, 2], atol=0.002)
 
 
+def test_a_file_that_is_no_checkpoint_is_never_removed_as_one(folder):
+    assert mizzle("simulate decay.toml --out first.nc").exit_code == 0
+    result = mizzle("simulate decay.toml --set checkpoint.path=first.nc")
+    assert "is not a checkpoint" in result.output and (folder / "first.nc").exists()
+
+
 def test_a_users_own_run_file_comes_before_a_shipped_one(folder):
     (folder / "decay.toml").rename("lorenz63.toml")
     assert mizzle("simulate lorenz63").exit_code == 0 and "mass" in mz.load("lorenz63_run.nc")

@@ -45,15 +45,22 @@ def write_snapshot(state: object, path: Path) -> None:
             raise DataError(f"Cannot write {path}; the disk may be full: {error}") from error
 
 
-def read_snapshot(path: Path) -> Any:
+def require_snapshot(path: Path) -> None:
     import netCDF4
 
     with reading(path) as found, netCDF4.Dataset(found) as file:
         version = getattr(file, "mizzle_checkpoint_format", None)
-        if version is None:
-            raise DataError(f"{path} is not a checkpoint. Give the checkpoint another name.")
-        if version > FORMAT_VERSION:
-            raise DataError(f"{path} is a checkpoint from a later mizzle. Upgrade mizzle.")
+    if version is None:
+        raise DataError(f"{path} is not a checkpoint. Give the checkpoint another name.")
+    if version > FORMAT_VERSION:
+        raise DataError(f"{path} is a checkpoint from a later mizzle. Upgrade mizzle.")
+
+
+def read_snapshot(path: Path) -> Any:
+    import netCDF4
+
+    require_snapshot(path)
+    with reading(path) as found, netCDF4.Dataset(found) as file:
         file.set_auto_maskandscale(False)
         outline = json.loads(str(file["outline"][...]))
         names = [name.removesuffix("_values") for name in file.variables if name != "outline"]
