@@ -242,12 +242,12 @@ def test_melbourne(shared_data, method):
 @pytest.mark.slow
 @pytest.mark.parametrize("persistence", [0.0, 0.7])
 def test_ninety_percent_intervals_are_honest(persistence):
-    quantiles, quick = [], mz.SMC(particles=1024, ess=1000, search=False)
+    quantiles = []
     # With 100 sequences the width ratio has a sampling error of 0.13, and the count one of 3.
     for seed in range(250):
         frames = sequence(seed, gusts=0.6, persistence=persistence, noise=0.3, steps=(300.0,) * 11)
         quantiles.append(
-            mz.summary(calibrated(frames, quick, seed), ["u", "v"])[["5%", "mean", "95%"]].values
+            mz.summary(calibrated(frames, "auto", seed), ["u", "v"])[["5%", "mean", "95%"]].values
         )
     low, centre, high = np.moveaxis(np.array(quantiles) - WIND[:, None], -1, 0)
     held = 100 * ((low < 0) & (high > 0)).mean(0)
