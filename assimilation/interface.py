@@ -16,7 +16,7 @@ from mizzle.assimilation.method import Method
 from mizzle.assimilation.noise import Uncertainty
 from mizzle.assimilation.observed import Errors, Observations
 from mizzle.assimilation.run import Run
-from mizzle.assimilation.storing import InMemory, discard_unfinished, opened_store
+from mizzle.assimilation.storing import InMemory, opened_store
 from mizzle.assimilation.timing import Clock, as_times
 from mizzle.assimilation.twin import Twin
 from mizzle.dynamics.base import Dynamics
@@ -26,7 +26,7 @@ from mizzle.errors import ConvergenceWarning, DataError, SettingsError
 from mizzle.execution.checkpoints import CheckpointLike, Journal
 from mizzle.execution.tensors import Placement
 from mizzle.execution.workers import Workers
-from mizzle.io.storage import PathLike, check_writable, load, provenance
+from mizzle.io.storage import PathLike, check_writable, discard_unfinished, load, provenance
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -1,7 +1,6 @@
 """Where the fields of a result go as they are made: into memory, or straight to a file."""
 
 import contextlib
-import glob
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -157,12 +156,6 @@ class Resumable:
     def close(self) -> None:
         with NETCDF_LOCK:
             self.file.close()
-
-
-def discard_unfinished(output: Path) -> None:
-    """Remove what a killed run had streamed, which may be as large as the result."""
-    for stale in output.parent.glob(f".{glob.escape(output.name[:100])}.{'?' * 8}.tmp"):
-        stale.unlink(missing_ok=True)
 
 
 def discard_unless_saved(checkpoint: Path) -> None:

@@ -122,7 +122,7 @@ def run(
             raise SettingsError(f"The output {output} is also an input. Choose another name.")
     options = {
         "method": parse_method(table.method, table.model_extra or {}),
-        "attrs": {"run_file": run_file.as_json()},
+        "attrs": {"run_file": run_file.model_dump_json()},
         "progress": progress,
         "client": client,
         **table.model_dump(include={"background_check", "keep_members", "seed", "device", "dtype"}),

@@ -99,7 +99,7 @@ def run(run_file: RunFile, output: Path, **how: Any) -> None:
             dtype=options.dtype,
             **how,
         )
-        fit.attrs["run_file"] = run_file.as_json()
+        fit.attrs["run_file"] = run_file.model_dump_json()
         mz.save(fit, output)
         table = mz.summary(fit)
     print(table.to_string(float_format="{:.5g}".format, max_rows=60, na_rep="-"))

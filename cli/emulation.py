@@ -100,7 +100,7 @@ def run(run_file: RunFile, output: Path, **how: Any) -> None:
         )
     emulator = fit_emulator(design, runs, options, **how)
     tree = to_tree(emulator)
-    tree.attrs["run_file"] = run_file.as_json()
+    tree.attrs["run_file"] = run_file.model_dump_json()
     mz.save(tree, output)
     if emulator.regression is not None:
         validation = validate(emulator, folds=checks.folds)
@@ -123,7 +123,7 @@ def _make_runs(run_file: RunFile, path: Path, client: Any) -> tuple[Any, Any]:
     design = make(priors, settings.runs, seed=settings.seed)
     design.attrs["units"] = {name: units[name] for name in design if name in units}
     runs = run_design(simulator, design.assign(**run_file.parameters), client)
-    mz.save(runs.assign_attrs(run_file=run_file.as_json()), path)
+    mz.save(runs.assign_attrs(run_file=run_file.model_dump_json()), path)
     print(f"Wrote {path}.", flush=True)
     return design, runs
 

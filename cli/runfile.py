@@ -55,14 +55,10 @@ class BaseRunFile(Settings):
     # Without a path, the output is RUN_<suffix>.nc.
     output_suffix: ClassVar[str] = "fit"
 
-    # Never recorded, as its set-up lines may hold secrets.
+    # Neither is recorded in a result. A cluster's set-up lines may hold secrets.
     cluster: ClusterTable = Field(default_factory=ClusterTable, exclude=True)
-    checkpoint: CheckpointTable = Field(default_factory=CheckpointTable)
+    checkpoint: CheckpointTable = Field(default_factory=CheckpointTable, exclude=True)
     output: OutputTable = Field(default_factory=OutputTable)
-
-    def as_json(self) -> str:
-        """For a result, which should not depend on where it was made."""
-        return self.model_dump_json(exclude={"checkpoint"})
 
     @property
     def device(self) -> str:

@@ -65,7 +65,7 @@ def run(run_file: RunFile, output: Path, **how: Any) -> None:
         **how,
         **settings.model_dump(exclude={"start", "duration", "every"}),
     )
-    result.attrs["run_file"] = run_file.as_json()
+    result.attrs["run_file"] = run_file.model_dump_json()
     mz.save(result, output)
     for name, field in result.drop_vars("failed", errors="ignore").data_vars.items():
         units = "" if field.attrs["units"] == "1" else f" {field.attrs['units']}"

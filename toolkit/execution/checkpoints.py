@@ -5,7 +5,6 @@ short work between the loops is done again, and each loop starts from its saved 
 """
 
 import contextlib
-import glob
 import logging
 import os
 import signal
@@ -22,7 +21,7 @@ from pydantic import Field
 from mizzle.errors import DataError, SettingsError
 from mizzle.execution.random import Key
 from mizzle.execution.snapshots import read_snapshot, write_snapshot
-from mizzle.io.storage import check_writable
+from mizzle.io.storage import check_writable, discard_unfinished
 from mizzle.settings import Settings
 
 S = TypeVar("S")
@@ -109,9 +108,7 @@ class Journal:
             raise self.refusal("equations")
         if self._saved:
             logger.warning("Resuming from %s.", self.checkpoint.path)
-        # What a killed run was in the middle of writing.
-        for stale in self.path.parent.glob(f".{glob.escape(self.path.name[:100])}.{'?' * 8}.tmp"):
-            stale.unlink(missing_ok=True)
+        discard_unfinished(self.path)
         self._due = time.monotonic() + self.checkpoint.every
         with stopping_on_sigterm():
             try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import json
 import os
 import secrets
@@ -149,3 +150,9 @@ def replacing(path: PathLike) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def discard_unfinished(target: Path) -> None:
+    """Remove the temporary files of `replacing` that a killed run left, which may be large."""
+    for stale in target.parent.glob(f".{glob.escape(target.name[:100])}.{'?' * 8}.tmp"):
+        stale.unlink(missing_ok=True)
