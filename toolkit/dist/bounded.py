@@ -11,9 +11,9 @@ from torch.distributions.constraints import Constraint
 
 from mizzle.dist.base import Distribution, Noise, Shape
 from mizzle.dist.continuous import HALF_LOG_2PI, Normal
+from mizzle.dist.transforms import Increasing, constrain, unconstrain
 from mizzle.errors import ModelError
 from mizzle.execution.tensors import Value, as_tensor
-from mizzle.dist.transforms import Increasing, constrain, unconstrain
 
 
 class _Limited(Distribution):
@@ -34,7 +34,10 @@ class _Limited(Distribution):
 
     def _within_limits(self, outer: Constraint) -> Constraint:
         bounds = []
-        for name, own, tighter in (("low", "lower_bound", torch.maximum), ("high", "upper_bound", torch.minimum)):
+        for name, own, tighter in (
+            ("low", "lower_bound", torch.maximum),
+            ("high", "upper_bound", torch.minimum),
+        ):
             given, natural = self.parameters.get(name), getattr(outer, own, None)
             if given is not None and natural is not None:
                 given = tighter(given, as_tensor(natural))
@@ -71,11 +74,15 @@ class Flat(_Limited):
     def stand_in_log_prob(self, value: Tensor) -> Tensor:
         spread = unconstrain(value, self.support) if self._given else value.asinh()
         log_stretch = spread if self._given else spread.cosh().log()
-        return -0.5 * (spread / self._WIDTH) ** 2 - math.log(self._WIDTH) - HALF_LOG_2PI - log_stretch
+        return (
+            -0.5 * (spread / self._WIDTH) ** 2 - math.log(self._WIDTH) - HALF_LOG_2PI - log_stretch
+        )
 
 
 class _OfScalar(_Limited):
-    def __init__(self, base: Distribution, low: Value | None = None, high: Value | None = None) -> None:
+    def __init__(
+        self, base: Distribution, low: Value | None = None, high: Value | None = None
+    ) -> None:
         if not isinstance(base, Distribution) or base.event_dim or not base.has_cdf:
             raise ModelError(
                 f"{type(self).__name__} needs a continuous distribution of one variable with a "
@@ -113,7 +120,9 @@ class Truncated(_OfScalar):
 
     def _log_prob(self, value: Tensor) -> Tensor:
         if len(self._given) == 2:
-            log_mass = self._log_tails("low")[1] if "low" in self._given else self._log_tails("high")[0]
+            log_mass = (
+                self._log_tails("low")[1] if "low" in self._given else self._log_tails("high")[0]
+            )
         else:
             larger, smaller, _ = self._ends
             log_mass = larger + torch.log(-torch.expm1(smaller - larger))
@@ -137,7 +146,8 @@ class Truncated(_OfScalar):
         # Halving on a log scale about zero finds a root of any size to full relative precision.
         unit, reach = info.tiny**0.4, info.max**0.4
         low, high = (
-            (as_tensor(getattr(support, name, default)).detach() / unit).asinh() + torch.zeros_like(log_tail)
+            (as_tensor(getattr(support, name, default)).detach() / unit).asinh()
+            + torch.zeros_like(log_tail)
             for name, default in (("lower_bound", -reach), ("upper_bound", reach))
         )
         with torch.no_grad():
@@ -150,17 +160,23 @@ class Truncated(_OfScalar):
 
 
 class TruncatedNormal(Truncated):
-    def __init__(self, loc: Value, scale: Value, low: Value | None = None, high: Value | None = None) -> None:
+    def __init__(
+        self, loc: Value, scale: Value, low: Value | None = None, high: Value | None = None
+    ) -> None:
         super().__init__(Normal(loc, scale), low, high)
 
     def _invert(self, log_tail: Tensor, upper: Tensor) -> Tensor:
         # Past where exp underflows, start from the tail's leading term. Newton steps finish it.
         floor = math.log(torch.finfo(log_tail.dtype).tiny) + 5
-        standard = torch.where(log_tail > floor, torch.special.ndtri(log_tail.exp()), -torch.sqrt(-2 * log_tail))
+        standard = torch.where(
+            log_tail > floor, torch.special.ndtri(log_tail.exp()), -torch.sqrt(-2 * log_tail)
+        )
         unit = Normal(0.0, 1.0)
         for _ in range(2):
             tail = unit.log_tails(standard)[0]
-            standard = standard - ((tail - log_tail) * torch.exp(tail - unit.score(standard))).nan_to_num(0.0)
+            standard = standard - (
+                (tail - log_tail) * torch.exp(tail - unit.score(standard))
+            ).nan_to_num(0.0)
         return (self.base.loc + self.base.scale * torch.where(upper, -standard, standard)).detach()  # type: ignore[no-any-return]
 
 

@@ -102,7 +102,9 @@ class StudentT(Distribution):
     def _log_prob(self, value: Tensor) -> Tensor:
         df, power = self.df, (self.df + 1) / 2
         peak = power.lgamma() - (df / 2).lgamma() - torch.log(math.pi * df) / 2 - self.scale.log()
-        return torch.addcmul(peak, power, torch.log1p(((value - self.loc) / self.scale).square() / df), value=-1)
+        return torch.addcmul(
+            peak, power, torch.log1p(((value - self.loc) / self.scale).square() / df), value=-1
+        )
 
 
 class Laplace(Distribution):
@@ -229,7 +231,9 @@ class GeneralizedPareto(Distribution):
         standard, shape = (value - self.loc) / self.scale, self.concentration
         flat = shape.abs() < torch.finfo(shape.dtype).eps
         safe = torch.where(flat, 1.0, shape)
-        tail = torch.where(flat, standard - shape * standard**2 / 2, torch.log1p(shape * standard) / safe)
+        tail = torch.where(
+            flat, standard - shape * standard**2 / 2, torch.log1p(shape * standard) / safe
+        )
         return torch.sub(-self.scale.log(), (1 + shape) * tail)
 
 

@@ -50,7 +50,9 @@ class CorrelatedNormal(Distribution):
     ) -> None:
         if smoothness not in _SMOOTHNESSES or neighbours < 2:
             raise ModelError(f"smoothness is one of {_SMOOTHNESSES}, and neighbours is 2 or more.")
-        super().__init__(loc=loc, scale=scale, length=length, coordinates=coordinates, nugget=nugget)
+        super().__init__(
+            loc=loc, scale=scale, length=length, coordinates=coordinates, nugget=nugget
+        )
         self.smoothness, self.neighbours = smoothness, neighbours
 
     def _event_dim_of(self, name: str) -> int:
@@ -84,7 +86,9 @@ class CorrelatedNormal(Distribution):
         places = places.reshape(len(places), -1)
         markov = places.shape[1] == 1 and self.smoothness == 0.5 and "nugget" not in self._given
         values = as_floats(places.cpu())
-        found = _earlier_neighbours(values.tobytes(), values.shape, 2 if markov else self.neighbours)
+        found = _earlier_neighbours(
+            values.tobytes(), values.shape, 2 if markov else self.neighbours
+        )
         group = torch.from_numpy(found).to(places.device)
         real = group >= 0
         distance = (places[group][:, :, None] - places[group][:, None]).norm(dim=-1)
@@ -92,9 +96,13 @@ class CorrelatedNormal(Distribution):
         polynomial = 1 + ratio * (self.smoothness > 1) + ratio.square() / 3 * (self.smoothness > 2)
         nugget = self.parameters.get("nugget", places.new_zeros(()))[..., None, None, None]
         same = torch.eye(group.shape[1], dtype=torch.bool, device=places.device)
-        correlation = (1 - nugget) * polynomial * torch.exp(-ratio) * (real[:, :, None] & real[:, None])
+        correlation = (
+            (1 - nugget) * polynomial * torch.exp(-ratio) * (real[:, :, None] & real[:, None])
+        )
         factor = cholesky(torch.where(same, 1.0, correlation))
-        weights = torch.linalg.solve_triangular(factor[..., :-1, :-1], factor[..., -1:, :-1], upper=False, left=False)
+        weights = torch.linalg.solve_triangular(
+            factor[..., :-1, :-1], factor[..., -1:, :-1], upper=False, left=False
+        )
         return group[:, :-1], weights[..., 0, :], factor[..., -1, -1]
 
     def _score_at(self, value: Tensor, kept: Tensor | slice) -> Tensor:
@@ -124,7 +132,11 @@ class CorrelatedNormal(Distribution):
 
             def pick(parameter: Any, event_dim: int, index: Shape = index) -> Tensor:
                 tensor = as_tensor(parameter)
-                return tensor.expand(*batch, *tensor.shape[tensor.ndim - event_dim :])[index] if batch else tensor
+                return (
+                    tensor.expand(*batch, *tensor.shape[tensor.ndim - event_dim :])[index]
+                    if batch
+                    else tensor
+                )
 
             scores.append(one(self.map_parameters(pick), value[index], missing.mask[index]))
         return torch.stack(scores).reshape(batch)
@@ -165,7 +177,9 @@ def _earlier_neighbours(data: bytes, shape: tuple[int, ...], count: int) -> NDAr
     groups[order, -1], start = order, 1
     while start < size:
         end = min(2 * start, size)
-        _, near = KDTree(points[:end]).query(points[start:end], k=[*range(1, min(end, 3 * count + 2) + 1)])
+        _, near = KDTree(points[:end]).query(
+            points[start:end], k=[*range(1, min(end, 3 * count + 2) + 1)]
+        )
         earlier = np.asarray(near) < np.arange(start, end)[:, None]
         first = np.argsort(~earlier, axis=1, kind="stable")[:, :count]
         chosen = np.take_along_axis(np.where(earlier, order[near], -1), first, 1)

@@ -61,7 +61,9 @@ class MixtureSameFamily(Distribution):
         for array, event_dim in self.components.labelled_parameters():
             yield array, min(event_dim + 1, array.ndim)
 
-    def _change_for(self, name: str, change: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
+    def _change_for(
+        self, name: str, change: Callable[[Any, int], Any]
+    ) -> Callable[[Any, int], Any]:
         if name == "mixture":
             return change
 

@@ -171,7 +171,9 @@ class LKJCholesky(Distribution):
 
     def _draw(self, noise: Noise) -> Tensor:
         # Normalising the rows of Bartlett's factor of a Wishart matrix gives an LKJ factor.
-        rows = torch.arange(self.dim, dtype=self.concentration.dtype, device=self.concentration.device)
+        rows = torch.arange(
+            self.dim, dtype=self.concentration.dtype, device=self.concentration.device
+        )
         freedom = 2 * self.concentration[..., None] + self.dim - 1 - rows
         squares = 2 * Noise(noise.shape[:-1], noise.generator).gamma(freedom / 2)
         factor = noise.normal().tril(-1) + torch.diag_embed(squares.sqrt())

@@ -43,26 +43,58 @@ SCALARS = {
     "FisherSnedecor": (lambda a: dist.FisherSnedecor(5 * a, 8.0), stats.f(5, 8)),
     "Weibull": (lambda a: dist.Weibull(2.0, 1.5 * a), stats.weibull_min(1.5, 0, 2)),
     "Pareto": (lambda a: dist.Pareto(2.0, 3 * a), stats.pareto(3, 0, 2)),
-    "GeneralizedPareto": (lambda a: dist.GeneralizedPareto(1.0, 2 * a, 0.3), stats.genpareto(0.3, 1, 2)),
+    "GeneralizedPareto": (
+        lambda a: dist.GeneralizedPareto(1.0, 2 * a, 0.3),
+        stats.genpareto(0.3, 1, 2),
+    ),
     "VonMises": (lambda a: dist.VonMises(0.0, 2 * a), stats.vonmises_line(2)),
-    "TruncatedNormal": (lambda a: dist.TruncatedNormal(1.0, 2 * a, 0.0, 4.0), stats.truncnorm(-0.5, 1.5, 1, 2)),
-    "TruncatedNormal far out": (lambda a: dist.TruncatedNormal(0.0, a, low=45.0), stats.truncnorm(45, np.inf)),
-    "TruncatedNormal above": (lambda a: dist.TruncatedNormal(0.0, a, high=-9.0), stats.truncnorm(-np.inf, -9)),
+    "TruncatedNormal": (
+        lambda a: dist.TruncatedNormal(1.0, 2 * a, 0.0, 4.0),
+        stats.truncnorm(-0.5, 1.5, 1, 2),
+    ),
+    "TruncatedNormal far out": (
+        lambda a: dist.TruncatedNormal(0.0, a, low=45.0),
+        stats.truncnorm(45, np.inf),
+    ),
+    "TruncatedNormal above": (
+        lambda a: dist.TruncatedNormal(0.0, a, high=-9.0),
+        stats.truncnorm(-np.inf, -9),
+    ),
     "Truncated": (lambda a: dist.Truncated(dist.Exponential(a), high=2.0), stats.truncexpon(2)),
     "Bernoulli": (lambda a: dist.Bernoulli(0.3 * a), stats.bernoulli(0.3)),
     "Binomial": (lambda a: dist.Binomial(12 * a, logits=math.log(3 / 7)), stats.binom(12, 0.3)),
     "Geometric": (lambda a: dist.Geometric(0.3 * a), stats.geom(0.3, -1)),
     "NegativeBinomial": (lambda a: dist.NegativeBinomial(4.0, 0.3 * a), stats.nbinom(4, 0.7)),
     "Poisson": (lambda a: dist.Poisson(4 * a), stats.poisson(4)),
-    "Categorical": (lambda a: dist.Categorical(torch.stack([2 * a, 5 + 0 * a, 3 + 0 * a])), stats.rv_discrete(values=([0, 1, 2], SHARES))()),
+    "Categorical": (
+        lambda a: dist.Categorical(torch.stack([2 * a, 5 + 0 * a, 3 + 0 * a])),
+        stats.rv_discrete(values=([0, 1, 2], SHARES))(),
+    ),
 }
 VECTORS = {
-    "MultivariateNormal": (lambda a: dist.MultivariateNormal(SHARES, scaled(a, COVARIANCE)), stats.multivariate_normal(SHARES, COVARIANCE)),
-    "MultivariateNormal precision": (lambda a: dist.MultivariateNormal(SHARES, precision_matrix=scaled(a, np.linalg.inv(COVARIANCE))), stats.multivariate_normal(SHARES, COVARIANCE)),
-    "LowRankMultivariateNormal": (lambda a: dist.LowRankMultivariateNormal(SHARES, FACTOR, scaled(a, SHARES)), stats.multivariate_normal(SHARES, FACTOR @ FACTOR.T + np.diag(SHARES))),
+    "MultivariateNormal": (
+        lambda a: dist.MultivariateNormal(SHARES, scaled(a, COVARIANCE)),
+        stats.multivariate_normal(SHARES, COVARIANCE),
+    ),
+    "MultivariateNormal precision": (
+        lambda a: dist.MultivariateNormal(
+            SHARES, precision_matrix=scaled(a, np.linalg.inv(COVARIANCE))
+        ),
+        stats.multivariate_normal(SHARES, COVARIANCE),
+    ),
+    "LowRankMultivariateNormal": (
+        lambda a: dist.LowRankMultivariateNormal(SHARES, FACTOR, scaled(a, SHARES)),
+        stats.multivariate_normal(SHARES, FACTOR @ FACTOR.T + np.diag(SHARES)),
+    ),
     "Dirichlet": (lambda a: dist.Dirichlet(scaled(a, 6 * SHARES)), stats.dirichlet(6 * SHARES)),
-    "Multinomial": (lambda a: dist.Multinomial(9, torch.stack([2 * a, 5 + 0 * a, 3 + 0 * a])), stats.multinomial(9, SHARES)),
-    "OneHotCategorical": (lambda a: dist.OneHotCategorical(torch.stack([2 * a, 5 + 0 * a, 3 + 0 * a])), stats.multinomial(1, SHARES)),
+    "Multinomial": (
+        lambda a: dist.Multinomial(9, torch.stack([2 * a, 5 + 0 * a, 3 + 0 * a])),
+        stats.multinomial(9, SHARES),
+    ),
+    "OneHotCategorical": (
+        lambda a: dist.OneHotCategorical(torch.stack([2 * a, 5 + 0 * a, 3 + 0 * a])),
+        stats.multinomial(1, SHARES),
+    ),
 }
 ALL = SCALARS | VECTORS
 
@@ -74,7 +106,16 @@ def draw_batched(build, count=4000, seed=0):
 
 
 def test_the_table_covers_every_distribution():
-    elsewhere = {"Distribution", "constraints", "MixtureSameFamily", "LKJCholesky", "Flat", "Censored", "Ordered", "CorrelatedNormal"}
+    elsewhere = {
+        "Distribution",
+        "constraints",
+        "MixtureSameFamily",
+        "LKJCholesky",
+        "Flat",
+        "Censored",
+        "Ordered",
+        "CorrelatedNormal",
+    }
     assert set(dist.__all__) - elsewhere <= set(ALL)
 
 
@@ -83,7 +124,15 @@ def test_density_matches_scipy(name):
     build, twin = ALL[name]
     values = draw_batched(build, 50).double()
     found = torch.vmap(lambda a, x: build(a).log_prob(x))(torch.ones(50).double(), values)
-    expected = [getattr(twin, "logpdf" if hasattr(twin, "pdf") and not build(torch.tensor(1.0)).is_discrete else "logpmf")(x) for x in values.numpy()]
+    expected = [
+        getattr(
+            twin,
+            "logpdf"
+            if hasattr(twin, "pdf") and not build(torch.tensor(1.0)).is_discrete
+            else "logpmf",
+        )(x)
+        for x in values.numpy()
+    ]
     np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
 
 
@@ -120,12 +169,16 @@ def test_a_bad_parameter_rejects_its_own_row_only(name):
 def test_values_outside_the_support_are_impossible(name):
     build, twin = SCALARS[name]
     distribution = build(torch.tensor(1.0))
-    outside = [edge + side for edge, side in zip(twin.support(), (-1, 1), strict=True) if np.isfinite(edge)]
+    outside = [
+        edge + side for edge, side in zip(twin.support(), (-1, 1), strict=True) if np.isfinite(edge)
+    ]
     outside += [math.nan] + [0.5] * distribution.is_discrete
     assert (distribution.log_prob(outside) == -math.inf).all()
 
 
-@pytest.mark.parametrize("name", ["Normal", "Gamma", "Beta", "StudentT", "TruncatedNormal", "Truncated", "Weibull"])
+@pytest.mark.parametrize(
+    "name", ["Normal", "Gamma", "Beta", "StudentT", "TruncatedNormal", "Truncated", "Weibull"]
+)
 def test_draws_carry_the_gradient_of_their_mean(name):
     build, _ = SCALARS[name]
 
@@ -135,7 +188,9 @@ def test_draws_carry_the_gradient_of_their_mean(name):
 
     a = torch.tensor(1.0, dtype=torch.float64, requires_grad=True)
     (slope,) = torch.autograd.grad(mean_at(a), a)
-    assert float(slope) == pytest.approx(float(mean_at(a.detach() + 0.1) - mean_at(a.detach() - 0.1)) / 0.2, abs=0.015)
+    assert float(slope) == pytest.approx(
+        float(mean_at(a.detach() + 0.1) - mean_at(a.detach() - 0.1)) / 0.2, abs=0.015
+    )
 
 
 def test_impossible_trials_score_minus_infinity():
@@ -144,7 +199,9 @@ def test_impossible_trials_score_minus_infinity():
 
 
 def test_mixture_matches_its_parts():
-    mixture = dist.MixtureSameFamily(dist.Categorical([0.3, 0.7]), dist.Normal([-2.0, 3.0], [1.0, 0.5]))
+    mixture = dist.MixtureSameFamily(
+        dist.Categorical([0.3, 0.7]), dist.Normal([-2.0, 3.0], [1.0, 0.5])
+    )
     x = np.linspace(-4, 4, 9)
     expected = np.log(0.3 * stats.norm.pdf(x, -2, 1) + 0.7 * stats.norm.pdf(x, 3, 0.5))
     np.testing.assert_allclose(mixture.log_prob(x), expected)
@@ -163,11 +220,18 @@ def test_lkj_correlations_are_beta_distributed():
 def test_censored_scores_the_tail_at_its_limits():
     gauge = dist.Censored(dist.Normal(1.0, 2.0), low=0.0, high=4.0)
     twin = stats.norm(1, 2)
-    np.testing.assert_allclose(gauge.log_prob([0.0, 2.0, 4.0]), [twin.logcdf(0), twin.logpdf(2), twin.logsf(4)])
-    assert float((draw_batched(lambda _: gauge, 20_000) == 0).double().mean()) == pytest.approx(twin.cdf(0), abs=0.012)
+    np.testing.assert_allclose(
+        gauge.log_prob([0.0, 2.0, 4.0]), [twin.logcdf(0), twin.logpdf(2), twin.logsf(4)]
+    )
+    assert float((draw_batched(lambda _: gauge, 20_000) == 0).double().mean()) == pytest.approx(
+        twin.cdf(0), abs=0.012
+    )
 
 
-@pytest.mark.parametrize("base", [dist.Normal(0, 1), dist.Gamma(2, 1), dist.Beta(2, 2), dist.TruncatedNormal(0, 1, high=0.5)])
+@pytest.mark.parametrize(
+    "base",
+    [dist.Normal(0, 1), dist.Gamma(2, 1), dist.Beta(2, 2), dist.TruncatedNormal(0, 1, high=0.5)],
+)
 def test_ordered_draws_and_density_agree(base):
     def model():
         mz.sample("x", dist.Ordered(base, 3))
@@ -204,4 +268,6 @@ def test_unconstraining_round_trips(name, seed):
         return
     value = distribution.sample(generator=torch.Generator().manual_seed(seed))
     free = transforms.unconstrain(value, distribution.support)
-    np.testing.assert_allclose(transforms.constrain(free, distribution.support)[0], value, atol=1e-9)
+    np.testing.assert_allclose(
+        transforms.constrain(free, distribution.support)[0], value, atol=1e-9
+    )
