@@ -56,7 +56,7 @@ def _tensor(array: "np.typing.NDArray[Any]", device: str) -> Tensor:
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, payload: bytes, shared: Sequence[object], seed: int) -> None:
+    def __init__(self, payload: bytes | memoryview, shared: Sequence[object], seed: int) -> None:
         super().__init__(io.BytesIO(payload))
         self.shared, self.seed = shared, seed
         self.generator: torch.Generator | None = None
@@ -84,7 +84,7 @@ def pack(
     return file.getvalue()
 
 
-def unpack(payload: bytes, shared: Sequence[object] = (), seed: int = 0) -> Any:
+def unpack(payload: bytes | memoryview, shared: Sequence[object] = (), seed: int = 0) -> Any:
     """What was packed. A generator that was left out starts afresh from `seed`."""
     try:
         return _Unpacker(payload, shared, seed).load()

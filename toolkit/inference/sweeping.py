@@ -131,7 +131,7 @@ class _Loop:
             return (index, data, place) if self._lazy else (index, data.isel(place), {})
 
         labels = list(self.items.labels.coords)
-        results = self.workers.map(self.job, map(item, indices), forgiving=True)
+        results = self.workers.map(self.job, map(item, indices), count=len(indices), forgiving=True)
         for index, result in zip(indices, results, strict=True):
             yield (
                 index,

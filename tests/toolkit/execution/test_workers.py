@@ -1,12 +1,14 @@
 import os
 import signal
 import threading
+import time
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import xarray as xr
+from distributed import get_worker
 
 import mizzle as mz
 from mizzle import dist
@@ -91,6 +93,48 @@ def test_a_large_constant_is_unpacked_once_a_worker_and_tasks_have_one_thread(cl
     seen = [*workers.map(look, range(100)), *workers.map(look, range(100))]
     assert [value for *_, value in seen] == 2 * list(range(100))
     assert len({row[:3] for row in seen}) <= 3 and {row[2] for row in seen} == {1}
+
+
+def test_a_few_tasks_spread_over_the_workers_though_one_holds_the_constants(clusters, tmp_path):
+    client = clusters[3]
+    count = len(client.nthreads())
+
+    def meet(index):
+        (tmp_path / str(os.getpid())).touch()
+        for _ in range(600):
+            if len(list(tmp_path.iterdir())) == count:
+                return True
+            time.sleep(0.05)
+
+    async def steal(dask_scheduler, switch):
+        await getattr(dask_scheduler.extensions["stealing"], switch)()
+
+    workers = Workers(client)
+    workers.share(torch.zeros(100_000))
+    client.run_on_scheduler(steal, switch="stop")
+    try:
+        assert all(workers.map(meet, range(count)))
+    finally:
+        client.run_on_scheduler(steal, switch="start")
+
+
+def test_quick_items_share_tasks_and_keep_their_own_errors_and_streams(clusters):
+    def run(count):
+        generator = torch.Generator().manual_seed(0)
+
+        def draw(index):
+            if index % 97 == 96:
+                raise ValueError(f"item {index}")
+            return get_worker().get_current_task(), float(torch.rand((), generator=generator))
+
+        results = list(Workers(clusters[1]).map(draw, range(300), count=count, forgiving=True))
+        errors = [str(results.pop(index)) for index in (290, 193, 96)]
+        assert errors == ["item 290", "item 193", "item 96"]
+        return zip(*results, strict=True)
+
+    (shared_tasks, together), (own_tasks, alone) = run(300), run(0)
+    assert together == alone and len(set(alone)) == 297
+    assert len(set(shared_tasks)) < 250 < len(set(own_tasks))
 
 
 def test_a_library_installed_anywhere_on_the_path_travels_by_name(tmp_path, monkeypatch):

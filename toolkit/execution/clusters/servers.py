@@ -9,6 +9,13 @@ import dask.config
 import distributed
 from distributed.diagnostics.plugin import SchedulerPlugin
 
+_SCHEDULER_CONFIG = {
+    # A simulator that holds the GIL for long misses heartbeats. TCP notices a dead machine.
+    "distributed.scheduler.worker-ttl": None,
+    # It would drop the workers' copies of the constants between one step and the next.
+    "distributed.scheduler.active-memory-manager.start": False,
+}
+
 
 class _WithoutHTTP:
     # dask has no setting for this: dashboard_address=None still opens a port.
@@ -18,8 +25,7 @@ class _WithoutHTTP:
 
 class Scheduler(_WithoutHTTP, distributed.Scheduler):
     def __init__(self, **options: Any) -> None:
-        # A simulator that holds the GIL for long misses heartbeats. TCP notices a dead machine.
-        with dask.config.set({"distributed.scheduler.worker-ttl": None}):
+        with dask.config.set(_SCHEDULER_CONFIG):
             super().__init__(**options)
 
     async def remove_worker(self, address: str, **options: Any) -> Any:
