@@ -14,7 +14,8 @@ from mizzle.errors import DataError, SettingsError, choices
 from mizzle.execution.tensors import as_tensor
 from mizzle.io.storage import PathLike
 from mizzle.io.units import convert
-from mizzle.models.outside.base import OutsideSimulator, Paths
+from mizzle.models.outside.base import OutsideSimulator
+from mizzle.models.outside.batches import Paths
 from mizzle.models.outside.outcomes import UNNAMED, RunFailed
 from mizzle.models.outside.program import ProgramSimulator
 from mizzle.program.labels import Axes

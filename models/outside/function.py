@@ -8,7 +8,7 @@ import queue
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,20 +17,24 @@ import numpy as np
 import torch
 
 from mizzle.errors import DataError, SettingsError, choices
+from mizzle.execution.workers import Workers
 from mizzle.io.storage import NETCDF_LOCK, PathLike, load, save
-from mizzle.models.outside.base import Launch, OutsideSimulator, Paths
+from mizzle.models.outside.base import OutsideSimulator
+from mizzle.models.outside.batches import Launch, Paths, Results, Rows
+from mizzle.models.outside.function_digest import function_digest
 from mizzle.models.outside.outcomes import Failure, Outcome, Output, Values
 from mizzle.models.outside.processes import Ending, ProcessGroups
 from mizzle.models.outside.store import Store
-from mizzle.models.outside.versions import function_digest
+from mizzle.models.outside.surroundings import Clues
 
 
 class FunctionSimulator(OutsideSimulator):
     """`function` takes one run's parameters by name, and returns an array, a dict or a Dataset.
 
-    A run fails if it raises, crashes or passes `time_limit` seconds. With a `folder`, runs and
-    their logs are kept there and reused until the function, a value that it refers to, or a file
-    in `watch` changes. With a folder, a time limit or several `workers`, it runs in forked
+    A run fails if it raises, crashes or passes `time_limit` seconds. `workers` runs go at once.
+    With a `folder`, runs and their logs are kept there, and `retry_failed` makes the failed ones
+    again. Runs are reused until the function, a value that it refers to, a file that it opens or
+    one in `watch` changes. With a folder, a time limit or several workers, it runs in forked
     processes.
     """
 
@@ -51,19 +55,20 @@ class FunctionSimulator(OutsideSimulator):
         # What a function changes by running, such as a count of its calls, is no new version.
         self._digest = self._digest_after_running = ""
 
-    def _prepare(self, example: Values) -> str:
+    def _prepare(self, example: Values) -> tuple[str, Clues]:
         _check_arguments(self.function, example)
-        now = function_digest(self.function)
+        now, clues = function_digest(self.function)
         if now != self._digest_after_running:
             self._digest = self._digest_after_running = now
-        return self._digest
+        return self._digest, clues
 
-    def _after_runs(self) -> None:
-        self._digest_after_running = function_digest(self.function)
+    def _spread(self, rows: Rows, store: Store | None, cluster: Workers) -> Results:
+        try:
+            yield from super()._spread(rows, store, cluster)
+        finally:
+            self._digest_after_running, _ = function_digest(self.function)
 
-    def _make(
-        self, rows: Mapping[str, Values], store: Store | None
-    ) -> Iterator[tuple[str, Outcome]]:
+    def _make(self, rows: Rows, store: Store | None) -> Results:
         if store is not None or self.time_limit is not None or self.workers > 1:
             return super()._make(rows, store)
         return ((key, _outcome(self.function, values)) for key, values in rows.items())

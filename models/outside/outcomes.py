@@ -93,6 +93,15 @@ class Output:
             return self.labels
         return xr.Dataset({n: (own_dims(n, a.ndim + 1)[1:], a) for n, a in self.arrays.items()})
 
+    def agreement(self, other: "Output") -> NDArray[np.bool_]:
+        """Whether each of its numbers is, but for rounding, that of `other`."""
+        if other.unlike(self):
+            return np.zeros(self.size, dtype=bool)
+        pairs = ((array, other.arrays[name]) for name, array in self.arrays.items())
+        return np.concatenate(
+            [np.isclose(*pair, 1e-9, 0, equal_nan=True).ravel() for pair in pairs]
+        )
+
     def unlike(self, usual: "Output") -> str | None:
         """Why this cannot be stacked with `usual`, as when a program stops early."""
         for name, expected in usual.arrays.items():

@@ -13,18 +13,14 @@ import xarray as xr
 
 from mizzle.errors import DataError, SettingsError, choices, listing
 from mizzle.io.storage import PathLike
-from mizzle.models.outside.base import Launch, OutsideSimulator, Paths
+from mizzle.models.outside.base import OutsideSimulator
+from mizzle.models.outside.batches import Launch, Paths
+from mizzle.models.outside.digests import digest, file_digest, size_and_date
 from mizzle.models.outside.outcomes import Failure, Outcome, Output, Values
 from mizzle.models.outside.processes import Ending, ProcessGroups
 from mizzle.models.outside.reading import read_output
+from mizzle.models.outside.surroundings import Clues, module_file, words_in
 from mizzle.models.outside.templates import PLACEHOLDER, Template, name_in_run, read_templates
-from mizzle.models.outside.versions import (
-    NamedFiles,
-    digest,
-    file_digest,
-    paths_in,
-    with_what_they_call,
-)
 
 _LOGS = ("stdout.log", "stderr.log")
 
@@ -40,7 +36,9 @@ class ProgramSimulator(OutsideSimulator):
     path, and returns an array, a dict or a Dataset.
 
     A run fails if it exits with an error, passes `time_limit` seconds or leaves no usable output.
-    Runs are reused until the program, a template, an input or a file in `watch` changes.
+    `workers` runs go at once. Runs are kept in `folder`, and `retry_failed` makes the failed ones
+    again. They are reused until the program, a template, an input, a file that the program opens
+    or one in `watch` changes.
     """
 
     def __init__(
@@ -66,7 +64,7 @@ class ProgramSimulator(OutsideSimulator):
         self.output, self.stdin, self.index, self.read = os.fspath(output), stdin, index, read
         self.variables = [variables] if isinstance(variables, str) else variables
         self._templates: list[Template] = []
-        self._data = NamedFiles(Path(folder).expanduser().resolve() / "shared-logs.json")
+        self._project = f"{Path(folder).expanduser().resolve().parent}/"
 
         placed = [*map(name_in_run, self.template), *(path.name for path in self.inputs)]
         if not self.template or not all(path.is_file() for path in self.template):
@@ -82,27 +80,26 @@ class ProgramSimulator(OutsideSimulator):
                 f"`output` is {self.output}, which all runs would share. Have the program write "
                 "into its working folder, and give the file's name there."
             )
-        self.command = _anchored(command, {*placed, *Path(self.output).parts[:1], *_LOGS})
+        self._in_run = {*placed, *Path(self.output).parts[:1], *_LOGS}
+        self.command = _anchored(command, self._in_run)
 
-    def _prepare(self, example: Values) -> str:
+    def _prepare(self, example: Values) -> tuple[str, Clues]:
+        own = [Path(self.command[0]), *self.template, *self.inputs]
+        # Only names and contents count, so that a project can move and keep its runs.
+        words = [word.replace(self._project, "") for word in self.command]
         try:
             self._templates = read_templates(self.template, example)
             for template in self._templates:
                 template.filled(example)
-            absolute = [path for path in map(Path, self.command) if path.is_absolute()]
-            values = [Path(word.partition("=")[2]) for word in self.command if "=/" in word]
-            inside = [path for template in self._templates for path in paths_in(template.text)]
-            named = [*absolute, *values, *inside]
-            files = [*self.template, *with_what_they_call([*self._data.among(named), *self.inputs])]
-            # Only names and contents count, so that a project can move and keep its runs.
-            words = [Path(word).name if Path(word) in files else word for word in self.command]
-            words += [self.stdin or "", self.output, *(path.name for path in files)]
-            return digest([*map(os.fsencode, words), *map(file_digest, files)])
+            words += [self.stdin or "", self.output, *(p.name + file_digest(p) for p in own)]
         except OSError as error:
             raise DataError(f"Cannot read the simulator's files: {error}") from error
-
-    def _after_runs(self) -> None:
-        self._data.learn_logs()
+        named = words_in("\n".join(self.command[1:]))
+        if "-m" in self.command[:-1]:
+            module = self.command[self.command.index("-m") + 1]
+            named |= {*module.split("."), "__main__.py", f"{module.rpartition('.')[2]}.py"}
+            own += filter(None, [module_file(module.partition(".")[0])])
+        return digest(map(os.fsencode, words)), Clues(named, set(own), self._in_run)
 
     @contextlib.contextmanager
     def _launcher(self, groups: ProcessGroups) -> Iterator[Launch]:
@@ -139,11 +136,11 @@ class ProgramSimulator(OutsideSimulator):
             process.wait()
         # Thousands of copies of the same inputs would fill the disk.
         for copy, state in copies.items():
-            if copy.is_file() and _state(copy) == state:
+            if copy.is_file() and size_and_date(copy) == state:
                 copy.unlink()
         return Ending.late(self.time_limit) if late.is_set() else Ending.of(status), None
 
-    def _furnish(self, folder: Path, values: Values) -> dict[Path, tuple[int, int]]:
+    def _furnish(self, folder: Path, values: Values) -> dict[Path, str]:
         """Fill a run's folder. Inputs are copies, not links, since a program may write to them."""
         for path in self.inputs:
             (shutil.copytree if path.is_dir() else shutil.copy2)(path, folder / path.name)
@@ -151,7 +148,7 @@ class ProgramSimulator(OutsideSimulator):
         output.parent.mkdir(parents=True, exist_ok=True)
         if output.is_file():
             output.unlink()  # An old one among the inputs would pass for this run's.
-        copies = {p: _state(p) for p in folder.rglob("*") if p.is_file()} if self.inputs else {}
+        copies = {p: size_and_date(p) for p in folder.rglob("*") if self.inputs and p.is_file()}
         for template in self._templates:
             (folder / template.name).write_bytes(template.filled(values))
         return copies
@@ -169,11 +166,6 @@ class ProgramSimulator(OutsideSimulator):
 
     def _open(self, path: Path) -> xr.Dataset:
         return read_output(path, self.variables, self.index)
-
-
-def _state(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def _anchored(command: Paths, in_run: set[str]) -> list[str]:

@@ -45,6 +45,15 @@ class Store:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator["Store"]:
+        """Another store beside this one, whose runs are not kept."""
+        other = Store(self.root.with_name(f"checking-{secrets.token_hex(6)}"))
+        try:
+            yield other
+        finally:
+            shutil.rmtree(other.root, ignore_errors=True)
+
     def keep(self, work: Path, key: str, values: Values, ending: Ending, seconds: float) -> None:
         record = {
             "parameters": {name: value.tolist() for name, value in values.items()},

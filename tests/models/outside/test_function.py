@@ -15,7 +15,7 @@ from mizzle import dist
 from mizzle.errors import GradientError
 from mizzle.models.outside.calibration import simulator_model
 from mizzle.models.outside.function import FunctionSimulator
-from mizzle.models.outside.versions import function_digest
+from mizzle.models.outside.function_digest import function_digest
 
 X = np.linspace(0, 1, 8)
 SEEN = 1.0 + 2.0 * X + 0.1 * np.random.default_rng(0).normal(size=8)
@@ -122,7 +122,7 @@ def test_a_changed_value_that_the_function_refers_to_is_noticed():
     assert float(simulator(a=2.0)) == 2
     settings["gain"] = 3.0
     assert float(simulator(a=2.0)) == 6
-    one, two = (function_digest(functools.partial(line, b=np.ones(2) * b)) for b in (1, 2))
+    one, two = (function_digest(functools.partial(line, b=np.ones(2) * b))[0] for b in (1, 2))
     assert one != two
 
 
@@ -130,18 +130,17 @@ def test_a_new_process_reuses_runs_until_a_module_changes(tmp_path):
     (tmp_path / "main.py").write_text(
         "import numpy as np, physics, sys\n"
         "def run(a): return physics.Box(np.arange(3.0)).flux(a) + ('x' in {'x', 'y', 'z'})\n"
-        "exec(open(sys.argv[1]).read(), versions := {'__name__': 'versions'})\n"
-        "print(versions['function_digest'](run))\n"
+        "from mizzle.models.outside.function_digest import function_digest\n"
+        "print(function_digest(run)[0])\n"
     )
     physics = (
         "import dataclasses\n@dataclasses.dataclass\nclass Box:\n    depth: object\n"
         "    def flux(self, a): return {} * a * self.depth\n"
     )
-    source = sys.modules[function_digest.__module__].__file__
     digests = []
     for gain in (1, 1, 2):
         (tmp_path / "physics.py").write_text(physics.format(gain))
-        command = [sys.executable, "-B", tmp_path / "main.py", source]
+        command = [sys.executable, "-B", tmp_path / "main.py"]
         digests.append(subprocess.run(command, capture_output=True, check=True).stdout)
     assert digests[0] == digests[1] != digests[2]
 
@@ -197,20 +196,6 @@ def test_a_cluster_makes_the_runs_and_changes_nothing(on_each_cluster, tmp_path,
         assert kept or other.equals(posterior)
 
 
-def test_a_module_that_is_imported_inside_the_function_is_watched(tmp_path, monkeypatch):
-    def run(a):
-        import late_physics
-
-        return late_physics.GAIN * a
-
-    monkeypatch.syspath_prepend(tmp_path)
-    digests = set()
-    for gain in (1, 1, 2):
-        (tmp_path / "late_physics.py").write_text(f"GAIN = {gain}")
-        digests.add(function_digest(run))
-    assert len(digests) == 2
-
-
 @pytest.mark.parametrize("length", [None, 0.3])
 def test_errors_may_vary_be_correlated_or_be_unknown(length):
     spread = 0.1 + 0.2 * X
@@ -255,4 +240,5 @@ def test_a_private_constant_of_a_class_counts():
 
         return Box()
 
-    assert function_digest(make(1)) == function_digest(make(1)) != function_digest(make(2))
+    first, same, other = (function_digest(make(value))[0] for value in (1, 1, 2))
+    assert first == same != other

@@ -1,0 +1,205 @@
+"""Finding what a simulator may open by itself.
+
+Code that opens a file nearly always holds its name, or that of its folder or of an environment
+variable. So every word of the code is tried as one, and the scripts and settings that this finds
+are read in their turn. A name that is worked out at run time lies in one of the same folders.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import re
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from mizzle.models.outside.digests import LARGEST_TO_READ, kept_until_changed
+
+LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_SYSTEM = re.compile(r"(/usr)?/(s?bin|lib(64)?|libexec|share|include|etc|System)/")
+_PYTHON = (*LIBRARIES, f"{Path(sys.executable).parent}/")
+_NO_FILES = ("/dev/", "/proc/", "/sys/")
+_MOST_NEARBY, _LARGEST_TEXT = 2000, 2**20
+_CODE = {".py", ".sh", ".r", ".jl", ".m", ".so", ".dylib"}
+_SETTINGS = {
+    ".nml",
+    ".in",
+    ".inp",
+    ".txt",
+    ".json",
+    ".yaml",
+    ".yml",
+    ".toml",
+    ".ini",
+    ".cfg",
+    ".xml",
+}
+_COMMENT = re.compile(r"^[ \t]*[#!].*", re.MULTILINE)
+_IMPORT = re.compile(r"^[ \t]*(?:from|import)\b(?:[^\n(]*\([^)]*\)|.*)", re.MULTILINE)
+
+
+@dataclass
+class Clues:
+    """Where the search starts: words of the code, and files and folders that it surely uses."""
+
+    words: set[str] = field(default_factory=set)
+    paths: set[Path] = field(default_factory=set)
+    # Names that stand for a run's own files.
+    ignored: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    # What the simulator names. `variables` are of the environment.
+    files: set[Path]
+    folders: set[Path]
+    variables: set[str]
+    # The folder for runs, in which nothing counts.
+    runs: Path | None
+
+    @classmethod
+    def search(cls, clues: Clues, runs: Path | None) -> "Surroundings":
+        words, found = set(clues.words), set(clues.paths)
+        files: set[Path] = set()
+        folders: dict[Path, set[str]] = {}
+        seen: set[Path] = set()
+        while found:
+            seen |= found
+            for path in found:
+                if is_file := _is_readable(path):
+                    files.add(path)
+                    words |= _words_of(path) if path in clues.paths or _may_name(path) else set()
+                folder = path.parent if is_file else path
+                if not (folder in folders or _is_installed(folder) or _is_shared(folder)):
+                    folders[folder] = _listing(folder)
+            for name in words & os.environ.keys() - {"PATH"}:
+                words |= words_in(os.environ[name].replace(os.pathsep, "\n"))
+            meant = {Path(os.path.normpath(p)) for p in _meant(words - clues.ignored, folders)}
+            found = {path for path in meant - seen if _counts(path, runs)}
+        files |= set(_on_search_paths(words))
+        return cls(files, set(folders), words & os.environ.keys(), runs)
+
+    def nearby(self) -> Iterator[Path]:
+        """The files in those folders and under them, the nearest first, up to a limit."""
+        folders = sorted(self.folders)
+
+        def entries() -> Iterator[os.DirEntry[str]]:
+            for folder in folders:
+                with contextlib.suppress(OSError), os.scandir(folder) as listed:
+                    yield from (e for e in listed if not e.name.startswith((".", "__pycache__")))
+
+        for entry in islice(entries(), _MOST_NEARBY):
+            path = Path(entry)
+            if entry.is_file():
+                yield path
+            elif path not in self.folders and _counts(path, self.runs):
+                folders.append(path)
+
+
+def words_in(text: str) -> set[str]:
+    """What may be a name, and each stretch that starts as a path does."""
+    roots = "|".join(map(re.escape, _top_folders()))
+    paths = re.findall(rf"""(?=((?:/(?:{roots})|~|\.\.)/[^\0\n"']{{1,400}}))""", text)
+    quoted = re.findall(r"""["'/]([\w.+-]+(?: [\w.+-]+)+)(?=["'/])""", text)
+    return {*re.findall(r"\w[\w.+-]+", text), *paths, *quoted}
+
+
+def module_file(name: str) -> Path | None:
+    """The file of a top-level Python module, if it is the user's own."""
+    if name in sys.stdlib_module_names or name in ("mizzle", "__main__"):
+        return None
+    with contextlib.suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(name)
+        if spec and spec.origin and not spec.origin.startswith(LIBRARIES):
+            return Path(spec.origin)
+    return None
+
+
+@kept_until_changed
+def _words_of(path: Path) -> set[str]:
+    if path.stat().st_size > (LARGEST_TO_READ if _is_code(path) else _LARGEST_TEXT):
+        return set()
+    contents = path.read_bytes()
+    if b"\0" in contents:
+        own = _is_code(path) and not _is_installed(path)
+        strings = re.findall(rb"[ -~\x80-\xff]{4,}", contents) if own else []
+        return words_in(os.fsdecode(b"\n".join(strings)))
+    text = _COMMENT.sub("", os.fsdecode(contents))
+    modules = set(re.findall(r"\w+", " ".join(_IMPORT.findall(text))))
+    elsewhere = filter(None, map(module_file, modules))
+    return words_in(text) | {f"{name}.py" for name in modules} | set(map(str, elsewhere))
+
+
+def _meant(words: set[str], folders: dict[Path, set[str]]) -> Iterator[Path]:
+    for folder, names in folders.items():
+        yield from (folder / name for name in names & words)
+        if "__init__.py" in names and folder.name in words:
+            yield folder / "__init__.py"
+    if "home" in words:
+        yield Path.home()
+    for word in words:
+        if word.startswith(("/", "~/")):
+            yield _as_far_as_exists(Path(word).expanduser())
+        elif word.startswith("../"):
+            ends = (_as_far_as_exists(folder / word) for folder in folders)
+            yield from (path for path in ends if path.name != "..")
+
+
+def _as_far_as_exists(path: Path) -> Path:
+    """The end of a path may be filled in at run time, and Fortran's strings run on without one."""
+    folder = Path("/")
+    for part in path.parts:
+        if not os.path.isdir(folder / part):  # noqa: PTH112
+            starts = (folder / part[:length] for length in range(len(part), 0, -1))
+            return next(filter(os.path.exists, starts), folder)
+        folder /= part
+    return folder
+
+
+def _on_search_paths(words: set[str]) -> Iterator[Path]:
+    """The user's own programs and shared libraries that are called by name alone."""
+    listed = (os.environ.get(name, "") for name in ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"))
+    for folder in map(Path, os.pathsep.join(listed).split(os.pathsep)):
+        if folder.is_absolute() and not _is_installed(folder):
+            yield from filter(_is_readable, (folder / name for name in _listing(folder) & words))
+
+
+def _is_readable(path: Path) -> bool:
+    return os.access(path, os.R_OK) and path.is_file()
+
+
+def _listing(folder: Path) -> set[str]:
+    try:
+        return set(os.listdir(folder))  # noqa: PTH208
+    except OSError:
+        return set()
+
+
+@functools.cache
+def _top_folders() -> set[str]:
+    return _listing(Path("/"))
+
+
+def _is_code(path: Path) -> bool:
+    return path.suffix.lower() in _CODE or os.access(path, os.X_OK)
+
+
+def _may_name(path: Path) -> bool:
+    return _is_code(path) or path.suffix.lower() in _SETTINGS
+
+
+def _is_installed(path: Path) -> bool:
+    return bool(_SYSTEM.match(f"{path}/")) or f"{path}/".startswith(_PYTHON)
+
+
+def _is_shared(folder: Path) -> bool:
+    return str(folder) in ("/", "/tmp", tempfile.gettempdir())
+
+
+def _counts(path: Path, runs: Path | None) -> bool:
+    return not (f"{path}/".startswith((*_NO_FILES, f"{runs}/")) or _is_installed(path))

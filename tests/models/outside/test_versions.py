@@ -1,0 +1,191 @@
+"""Runs are reused for as long as they hold, whichever way a simulator finds its own files."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import netCDF4
+import numpy as np
+import pytest
+import xarray as xr
+
+import mizzle as mz
+from mizzle.models import FunctionSimulator, ProgramSimulator
+
+DESIGN = {"a": [0.0, 1.0, 2.0]}
+
+
+@pytest.fixture
+def far(tmp_path, monkeypatch):
+    """A folder of data outside the project, which is the working folder."""
+    for name in ("project", "far away"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setenv("MODEL_DATA", str(tmp_path / "far away"))
+    Path("input.txt").write_text("{{a}}\n")
+    return tmp_path / "far away"
+
+
+def script(text):
+    Path("model").write_text(f"#!/bin/sh\nread a < input.txt\n{text}\necho y; echo $((a * b))\n")
+    Path("model").chmod(0o755)
+    return program
+
+
+def program(command="./model"):
+    return ProgramSimulator(command, "input.txt", "stdout.log")
+
+
+def made(make, gain):
+    """How many runs a new simulator makes, once its answer has been checked."""
+    simulator = make()
+    (output,) = simulator.run(DESIGN).values()
+    np.testing.assert_array_equal(output, gain * np.array(DESIGN["a"]))
+    return simulator.runs_made
+
+
+def follows(make, write):
+    write(2)
+    assert (made(make, 2), made(make, 2)) == (3, 0)
+    write(3)
+    assert made(make, 3) >= 3 and made(make, 3) == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "file"),
+    [
+        ('b=$(cat "{far}/gain.dat")', "{far}/gain.dat"),
+        ('b=$(cat "$(dirname "$0")/gain.dat")', "gain.dat"),
+        ('b=$(cat "$(dirname "$0")/../far away/gain.dat")', "{far}/gain.dat"),
+        ("b=$(cat ../../../gain.dat)", "gain.dat"),
+        ('b=$(cat "$MODEL_DATA/gain.dat")', "{far}/gain.dat"),
+        ('b=$(cat "$(cat "$(dirname "$0")/paths.txt")")', "{far}/gain.dat"),
+        ('b=$(cat "$MODEL_DATA/$((1900 + 50))")', "{far}/1950"),
+        ('b=$(cat "$(dirname "$0")"/*.dat)', "gain.dat"),
+    ],
+)
+def test_a_file_that_a_script_opens(far, text, file):
+    Path("paths.txt").write_text(f"{far}/gain.dat")
+    follows(script(text.format(far=far)), lambda b: Path(file.format(far=far)).write_text(f"{b}\n"))
+
+
+def test_an_environment_variable_that_a_script_reads(far, monkeypatch):
+    follows(script("b=$GAIN"), lambda b: monkeypatch.setenv("GAIN", str(b)))
+
+
+def test_a_file_whose_path_is_compiled_in(far):
+    if not shutil.which("gfortran"):
+        pytest.skip("no gfortran")
+    Path("m.f90").write_text(
+        f"open(8, file='{far}/gain.dat', status='old')\nopen(9, file='input.txt')\n"
+        "read(8, *) b\nread(9, *) a\nprint '(a)', 'y'\nprint *, a * b\nend\n"
+    )
+    subprocess.run(["gfortran", "-ffree-line-length-none", "m.f90", "-o", "model"], check=True)
+    follows(program, lambda b: (far / "gain.dat").write_text(f"{b}\n"))
+
+
+def test_a_package_that_is_run_as_a_module(far, monkeypatch):
+    (far / "own").mkdir()
+    (far / "own/__init__.py").touch()
+    (far / "own/__main__.py").write_text(
+        "from .physics import B\nprint('y', B * int(open('input.txt').read()), sep='\\n')"
+    )
+    monkeypatch.syspath_prepend(far)
+    monkeypatch.setenv("PYTHONPATH", str(far))
+    command = [sys.executable, "-B", "-S", "-m", "own"]
+    follows(lambda: program(command), lambda b: (far / "own/physics.py").write_text(f"B = {b}"))
+
+
+def read(path):
+    with netCDF4.Dataset(path) as file:
+        return float(file["gain"][...])
+
+
+@pytest.mark.parametrize("folder", [None, "runs"])
+@pytest.mark.parametrize("way", ["relative", "path", "environment", "computed"])
+def test_a_file_that_a_function_opens(far, way, folder):
+    target = far / "gain.nc"
+    function, file = {
+        "relative": (lambda a: a * read("gain.nc"), "gain.nc"),
+        "path": (lambda a: a * read(target), target),
+        "environment": (lambda a: a * read(os.environ["MODEL_DATA"] + "/gain.nc"), target),
+        "computed": (lambda a: a * read(f"{round(1949.9)}.nc"), "1950.nc"),
+    }[way]
+    same = FunctionSimulator(function)
+
+    def make():
+        same.runs_made = 0
+        return FunctionSimulator(function, folder=folder) if folder else same
+
+    follows(make, lambda b: xr.Dataset({"gain": b}).to_netcdf(file))
+
+
+def test_a_module_that_is_imported_inside_the_function(far, monkeypatch):
+    def run(a):
+        import late_physics
+
+        return late_physics.GAIN * a
+
+    monkeypatch.syspath_prepend(far)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    write = (far / "late_physics.py").write_text
+    follows(lambda: FunctionSimulator(run, folder="runs"), lambda b: write(f"GAIN = {b}"))
+
+
+def test_a_change_that_does_not_matter_costs_one_run_and_a_new_file_none(far):
+    make = script("b=2")
+    Path("notes").write_text("first")
+    assert made(make, 2) == 3
+    Path("fit.nc").write_text("new")
+    assert made(make, 2) == 0
+    Path("notes").write_text("second")
+    assert (made(make, 2), made(make, 2)) == (1, 0)
+    assert [path.name for path in Path("runs").iterdir() if "checking" in path.name] == []
+
+
+def test_a_noisy_simulator_keeps_its_runs_until_a_file_that_it_names_changes(far):
+    def noisy(a):
+        return a * np.loadtxt("gain.dat") + np.random.default_rng().normal()
+
+    def run():
+        return FunctionSimulator(noisy, folder="runs").run(DESIGN)
+
+    Path("notes").write_text("first")
+    Path("gain.dat").write_text("1")
+    first = run()
+    Path("notes").write_text("second")
+    xr.testing.assert_identical(run(), first)
+    Path("gain.dat").write_text("100")
+    assert run()["output"][2] > 190
+    Path("gain.dat").write_text("1")
+    xr.testing.assert_identical(run(), first)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_log_that_runs_write_makes_no_new_version(far, exists):
+    if exists:
+        (far / "log").write_text("earlier\n")
+    make = script('b=2; echo ran >> "$MODEL_DATA/log"')
+    assert [made(make, 2) for _ in range(3)] == [3, 0, 0]
+
+
+def test_a_set_up_that_is_broken_for_a_day_loses_no_runs(far, monkeypatch):
+    make = script('b=2; [ "$LICENCE" ] || exit 1')
+    monkeypatch.setenv("LICENCE", "yes")
+    assert made(make, 2) == 3
+    with monkeypatch.context() as today, pytest.raises(mz.ModelError, match="All 3 runs failed"):
+        today.delenv("LICENCE")
+        make().run(DESIGN)
+    assert made(make, 2) == 0
+
+
+def test_a_copy_of_a_project_keeps_its_runs_and_follows_its_own_files(far, monkeypatch):
+    make = script('b=$(cat "$(dirname "$0")/gain.dat")')
+    Path("gain.dat").write_text("2")
+    assert made(make, 2) == 3
+    monkeypatch.chdir(shutil.copytree(".", far / "copy"))
+    assert made(make, 2) == 0
+    Path("gain.dat").write_text("3")
+    assert made(make, 3) == 3
