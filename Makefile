@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-slow gpu lint
+.PHONY: demo test test-slow benchmark gpu lint
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -q -m slow
+
+benchmark: $(READY)
+	$(BIN)/python benchmarks/features.py
 
 # In the active environment, which needs a CUDA build of torch and '.[dev]'.
 gpu:

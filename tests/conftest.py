@@ -39,8 +39,8 @@ def clusters():
     from distributed import Client, LocalCluster
 
     class Restricted(Client):
-        def submit(self, *arguments, **options):
-            return super().submit(*arguments, workers=self.names, **options)
+        def get(self, *arguments, **options):
+            return super().get(*arguments, workers=self.names, **options)
 
     options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=3, **options) as cluster, contextlib.ExitStack() as stack:
@@ -55,12 +55,18 @@ def clusters():
 def on_each_cluster(clusters):
     """Gives `job(client)` for 1, 2 and 3 workers, and checks that each job sent them tasks."""
 
+    def tasks_done(client):
+        found = client.run(lambda dask_worker: (dask_worker.name, dask_worker.state.executed_count))
+        return dict(found.values())
+
     def run(job):
         results = []
         for client in clusters.values():
-            before = client.cluster.scheduler.n_tasks
+            before = tasks_done(client)
             results.append(job(client))
-            assert client.cluster.scheduler.n_tasks > before + 2
+            new = {name: count - before[name] for name, count in tasks_done(client).items()}
+            assert sum(new.values()) > 2
+            assert client.names is None or all(name in client.names for name in new if new[name])
         return results
 
     return run

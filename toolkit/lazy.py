@@ -6,6 +6,8 @@ from typing import Any
 
 import lazy_loader
 
+_MANY_NEW_OBJECTS = 100_000
+
 
 def attach(package: str, file: str) -> tuple[Callable[[str], Any], Callable[[], Any], list[str]]:
     """`__getattr__`, `__dir__` and `__all__` for the names in the `.pyi` file beside `file`."""
@@ -19,6 +21,9 @@ def attach(package: str, file: str) -> tuple[Callable[[str], Any], Callable[[], 
             return load(name)
         finally:
             if collecting:
+                # One pass over a large library's objects, in place of one for each generation.
+                if gc.get_count()[0] > _MANY_NEW_OBJECTS:
+                    gc.collect()
                 gc.enable()
 
     return load_quickly, list_names, names

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from torch import Tensor
 
 
 def digest(*values: object) -> str:
-    """Of tensors, arrays, xarray objects, scalars and text, and mappings and lists of those."""
+    """Of tensors, arrays, pandas and xarray objects, scalars, text, and mappings and lists."""
     mark = hashlib.sha256()
 
     def add(value: Any) -> None:
@@ -20,6 +21,8 @@ def digest(*values: object) -> str:
             add(dict(value.variables))
         elif isinstance(value, xr.Variable):
             add([value.dims, value.attrs.get("units"), value.to_numpy()])
+        elif isinstance(value, pd.Series | pd.DataFrame):
+            add([*map(np.asarray, value.axes), value.to_numpy(), value.attrs])
         elif isinstance(value, Mapping):
             add(sorted(value.items(), key=lambda item: str(item[0])))
         elif isinstance(value, Tensor):

@@ -86,16 +86,16 @@ def as_floats(value: Any) -> NDArray[np.float64]:
     """A float64 copy of `value`, with NaN where it is masked."""
     if isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(np.float64), np.nan)
-    array = np.asarray(value)
-    if array.dtype.kind in "mM":
-        raise DataError(
-            "Dates and durations are not numbers. Convert them first, as in "
-            "(time - time[0]) / numpy.timedelta64(1, 's')."
-        )
     try:
-        return np.array(array, dtype=np.float64, order="C")
+        array = np.asarray(value)
+        if array.dtype.kind not in "mM":
+            return np.array(array, dtype=np.float64, order="C")
     except (TypeError, ValueError) as error:
-        raise DataError(f"Expected numbers: {error}.") from None
+        raise DataError(f"Expected numbers: {str(error).rstrip('.')}.") from None
+    raise DataError(
+        "Dates and durations are not numbers. Convert them first, as in "
+        "(time - time[0]) / numpy.timedelta64(1, 's')."
+    )
 
 
 def holds_tensor(value: object) -> bool:
