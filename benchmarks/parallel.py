@@ -8,14 +8,18 @@ import multiprocessing
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import netCDF4
 import numpy as np
 import psutil
+import torch
 import xarray as xr
+from harness import print_header, print_row, timed
 
 import mizzle as mz
+from assimilation import cycle_seconds
 from mizzle import dist
 from mizzle.execution.workers import Workers
 from mizzle.models import FunctionSimulator, Lorenz96
@@ -48,6 +52,7 @@ def busy(rate):
 
 def jobs(client):
     rates = {"rate": np.random.default_rng().uniform(3, 4, 24)}
+    filtering = partial(cycle_seconds, "letkf", 8000, 100, 1.02, half_width=100, client=client)
     return {
         "24 simulator runs": lambda: FunctionSimulator(busy).run(rates, client=client),
         "A sweep of 200 calibrations": lambda: mz.sweep(
@@ -56,33 +61,48 @@ def jobs(client):
         "256 members of a Lorenz-96 of 1,000 sites": lambda: mz.simulate(
             Lorenz96(1000), [0, 100], members=256, seed=0, client=client
         ),
+        "An LETKF of 8,000 variables and 100 members: 8 cycles": lambda: filtering(8),
+        "The same: 30 cycles": lambda: filtering(30),
     }
 
 
-def seconds(job):
-    began = time.perf_counter()
-    job()
-    return time.perf_counter() - began
+def task_costs(client):
+    """The milliseconds of an empty task in a stream, and there and back."""
+    workers = Workers(client)
+    stream = timed(lambda: list(workers.map(abs, range(2000))))[1].wall / 2000
+    alone = np.median([timed(lambda: list(workers.map(abs, [0])))[1].wall for _ in range(50)])
+    return 1e3 * stream, 1e3 * alone
+
+
+def item_cost(client):
+    """The milliseconds of this process's CPU time for each item of a sweep."""
+    began = time.process_time()
+    mz.sweep(calibration, stations(500), "station", seed=0, client=client, progress=False)
+    return 1e3 * (time.process_time() - began) / 500
 
 
 def scaling():
+    torch.set_num_threads(1)
     times = {}
     for workers in (1, 2):
         with mz.cluster(workers=workers) as client:
+            # The workers import what the jobs need.
             mz.sweep(calibration, stations(8), "station", client=client, progress=False)
+            cycle_seconds("letkf", 2000, 100, 1.02, 1, half_width=100, client=client)
             for name, job in jobs(client).items():
-                times.setdefault(name, []).append(seconds(job))
-            spread = Workers(client)
-            many = seconds(lambda: list(spread.map(abs, range(2000)))) / 2000  # noqa: B023
-            one = np.median([seconds(lambda: list(spread.map(abs, [0]))) for _ in range(50)])  # noqa: B023
+                times.setdefault(name, []).append(timed(job)[1].wall)
+            if workers == 2:
+                costs = *task_costs(client), item_cost(client)
         # What the machine itself gains from its second core.
         with multiprocessing.get_context("fork").Pool(workers) as pool:
-            plain = seconds(lambda: pool.map(busy, [3.5] * 12, 1))
+            plain = timed(lambda: pool.map(busy, [3.5] * 12, 1))[1].wall
         times.setdefault("Plain processes, without dask", []).append(plain)
-    print("| Job | One worker, s | Two, s | Ratio |\n|---|---|---|---|")
+    print_header("Job", "One worker, s", "Two, s", "Ratio")
     for name, (alone, together) in times.items():
-        print(f"| {name} | {alone:.1f} | {together:.1f} | {alone / together:.2f} |")
-    print(f"\nAn empty task: {1e3 * many:.1f} ms in a stream, {1e3 * one:.1f} ms there and back.")
+        print_row(name, alone, together, alone / together)
+    print()
+    print_header("An empty task in a stream, ms", "There and back, ms", "An item of a sweep, ms")
+    print_row(*costs)
 
 
 def watched(job):

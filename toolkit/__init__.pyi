@@ -7,6 +7,7 @@ from . import plots as plots
 from .dynamics.base import Dynamics as Dynamics
 from .dynamics.declarations import Parameter as Parameter
 from .dynamics.declarations import Variable as Variable
+from .dynamics.forcing import Forcing as Forcing
 from .dynamics.grid import Grid as Grid
 from .dynamics.ode import ODE as ODE
 from .dynamics.simulation import simulate as simulate
