@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
 
-from mizzle.dist.base import Distribution, Noise, Shape
+from mizzle.dist.base import Distribution, Shape
 from mizzle.dist.missing import Missing
+from mizzle.dist.noise import Noise
 from mizzle.emulators.comparison import Comparison, Reduced, joined, standardise
 from mizzle.emulators.emulator import Emulator
 from mizzle.emulators.observed import comparisons, is_number

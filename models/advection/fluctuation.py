@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
 
-from mizzle.dist.base import Distribution, Noise, Shape
+from mizzle.dist.base import Distribution, Shape
 from mizzle.dist.continuous import HALF_LOG_2PI
 from mizzle.dist.discrete import Categorical
+from mizzle.dist.noise import Noise
 from mizzle.execution.linalg import cholesky, log_diagonal
 from mizzle.execution.tensors import Value, as_tensor
 

@@ -17,8 +17,9 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
 
-from mizzle.dist.base import Distribution, Noise, Shape
+from mizzle.dist.base import Distribution, Shape
 from mizzle.dist.missing import Missing
+from mizzle.dist.noise import Noise
 from mizzle.errors import DataError
 from mizzle.execution.linalg import cholesky
 from mizzle.execution.tensors import Value, as_tensor

@@ -7,24 +7,14 @@ from mizzle.dist.bounded import Censored, Flat, Ordered, Truncated, TruncatedNor
 from mizzle.dist.continuous import (
     Beta,
     Cauchy,
-    Chi2,
-    Exponential,
-    FisherSnedecor,
-    Gamma,
     GeneralizedPareto,
     Gumbel,
-    HalfCauchy,
-    HalfNormal,
-    InverseGamma,
     Kumaraswamy,
     Laplace,
-    LogNormal,
     Normal,
-    Pareto,
     StudentT,
     Uniform,
     VonMises,
-    Weibull,
 )
 from mizzle.dist.correlated import CorrelatedNormal
 from mizzle.dist.discrete import (
@@ -43,6 +33,19 @@ from mizzle.dist.multivariate import (
     LKJCholesky,
     LowRankMultivariateNormal,
     MultivariateNormal,
+)
+from mizzle.dist.positive import (
+    Chi2,
+    Exponential,
+    FisherSnedecor,
+    Gamma,
+    HalfCauchy,
+    HalfNormal,
+    HalfStudentT,
+    InverseGamma,
+    LogNormal,
+    Pareto,
+    Weibull,
 )
 
 __all__ = [
@@ -65,6 +68,7 @@ __all__ = [
     "Gumbel",
     "HalfCauchy",
     "HalfNormal",
+    "HalfStudentT",
     "InverseGamma",
     "Kumaraswamy",
     "LKJCholesky",

@@ -3,8 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,51 +14,19 @@ from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
 
 from mizzle.dist.missing import Missing
+from mizzle.dist.noise import Noise
 from mizzle.errors import ModelError
 from mizzle.execution.tensors import PLACEMENT, Value, as_tensor
 
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Noise:
-    """The primitive draws that work under `vmap` with an explicit generator."""
-
-    shape: Shape
-    generator: torch.Generator | None
-
-    def normal(self) -> Tensor:
-        return torch.randn(self.shape, generator=self.generator, **PLACEMENT.get().options)
-
-    def uniform(self) -> Tensor:
-        """Strictly between 0 and 1."""
-        draws = torch.rand(self.shape, generator=self.generator, **PLACEMENT.get().options)
-        return draws.clamp(min=torch.finfo(draws.dtype).tiny)
-
-    def exponential(self) -> Tensor:
-        return -self.uniform().log()
-
-    def gamma(self, concentration: Tensor) -> Tensor:
-        valid = torch.where(concentration > 0, concentration, 1.0).expand(self.shape)
-        return torch._standard_gamma(valid, generator=self.generator)
-
-    def poisson(self, rate: Tensor) -> Tensor:
-        rate = rate.detach().expand(self.shape)
-        exact = (rate >= 0) & (rate < 1e15)
-        counts = torch.poisson(torch.where(exact, rate, 0.0), generator=self.generator)
-        # Past 1e15 torch's sampler overflows, and the spread is below 1e-7 of the rate.
-        return torch.where(exact, counts, rate.round())
-
-    def binomial(self, count: Tensor, probs: Tensor) -> Tensor:
-        count, probs = (x.detach().nan_to_num(0.0).expand(self.shape) for x in (count, probs))
-        return torch.binomial(count.clamp(min=0), probs.clamp(0, 1), generator=self.generator)
-
-
 class Distribution:
     """A distribution that is safe to batch: one bad row scores minus infinity and never raises.
 
-    A subclass passes its parameters to `__init__` by name and defines `_draw`. Its constraints,
-    support and density are those of the torch class of the same name, unless it overrides them.
+    Parameters are numbers, arrays, tensors or DataArrays. A subclass passes them to `__init__` by
+    name, and defines `_draw(noise)`, `_log_prob(value)` and, unless it is the real line, `support`.
+    One that has the name of a class of torch's takes from that class whatever it leaves out.
     """
 
     event_dim: int = 0
@@ -108,19 +75,22 @@ class Distribution:
 
     @property
     def _torch_class(self) -> Any:
-        return getattr(torch.distributions, type(self).__name__)
+        return _namesake(type(self))
 
     @cached_property
     def _torch(self) -> Any:
+        if self._torch_class is None:
+            raise NotImplementedError(f"{type(self).__name__} has only draws and a density.")
         return self._torch_class(**self.parameters, validate_args=False)
 
     @property
     def arg_constraints(self) -> Mapping[str, Constraint]:
-        return self._torch_class.arg_constraints  # type: ignore[no-any-return]
+        return getattr(self._torch_class, "arg_constraints", {})
 
     @property
     def support(self) -> Constraint:
-        support = self._torch_class.support
+        """The values that a draw can take."""
+        support = getattr(self._torch_class, "support", constraints.real)
         return self._torch.support if constraints.is_dependent(support) else support  # type: ignore[no-any-return]
 
     @property
@@ -159,6 +129,7 @@ class Distribution:
 
     @property
     def shape(self) -> Shape:
+        """Of one draw: the independent axes, then those that are scored together."""
         return self.batch_shape + self.event_shape
 
     @property
@@ -175,11 +146,11 @@ class Distribution:
 
     @property
     def has_cdf(self) -> bool:
-        return hasattr(torch.distributions, type(self).__name__) and (
-            self._torch_class.cdf is not torch.distributions.Distribution.cdf
-        )
+        absent = torch.distributions.Distribution.cdf
+        return getattr(self._torch_class, "cdf", absent) is not absent
 
     def cdf(self, value: Value) -> Tensor:
+        """The probability of a draw below `value`, where torch has it."""
         return self._torch.cdf(as_tensor(value))  # type: ignore[no-any-return]
 
     def log_tails(self, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -193,6 +164,7 @@ class Distribution:
         return None
 
     def icdf(self, value: Value) -> Tensor:
+        """The quantile at the probability `value`, where torch has it."""
         return self._torch.icdf(as_tensor(value))  # type: ignore[no-any-return]
 
     def sample(
@@ -285,6 +257,26 @@ class Distribution:
 
     def _log_prob(self, value: Tensor) -> Tensor:
         return self._torch.log_prob(value)  # type: ignore[no-any-return]
+
+
+@cache
+def _namesake(kind: type) -> Any:
+    """torch's class with the name of `kind` or of its nearest parent, or None."""
+    names = [parent.__name__ for parent in kind.__mro__[: kind.__mro__.index(Distribution)]]
+    return next(filter(None, (getattr(torch.distributions, name, None) for name in names)), None)
+
+
+def require_distribution(given: object, owner: str) -> None:
+    if isinstance(given, Distribution):
+        return
+    kind = given if isinstance(given, type) else type(given)
+    if issubclass(kind, torch.distributions.Distribution):
+        fix = f"Use mizzle.dist.{kind.__name__}, not torch's."
+    elif issubclass(kind, Distribution):
+        fix = f"Give it its parameters, as in dist.{kind.__name__}(...)."
+    else:
+        fix = f"It was given a {kind.__name__}."
+    raise ModelError(f"{owner} needs a distribution from mizzle.dist. {fix}")
 
 
 def exactly_one(distribution: str, **alternatives: object) -> None:

@@ -1,7 +1,7 @@
 """Distributions that limit another: truncated, censored and ordered. And the flat prior."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
 
-from mizzle.dist.base import Distribution, Noise, Shape
-from mizzle.dist.continuous import HALF_LOG_2PI, Normal
+from mizzle.dist.base import Distribution, Shape, require_distribution
+from mizzle.dist.continuous import HALF_LOG_2PI, Normal, StudentT
+from mizzle.dist.noise import Noise
 from mizzle.dist.transforms import Increasing, constrain, unconstrain
 from mizzle.errors import ModelError
 from mizzle.execution.tensors import Value, as_tensor
@@ -23,10 +24,6 @@ class _Limited(Distribution):
         low, high = (None if isinstance(x, float) and math.isinf(x) else x for x in (low, high))
         super().__init__(low=low, high=high, **others)
         self.moving_support = any(isinstance(limit, Tensor) for limit in (low, high))
-
-    @property
-    def arg_constraints(self) -> Mapping[str, Constraint]:
-        return {}
 
     def parameter_checks(self) -> Iterator[tuple[str, Tensor]]:
         if "low" in self._given and "high" in self._given:
@@ -83,10 +80,12 @@ class _OfScalar(_Limited):
     def __init__(
         self, base: Distribution, low: Value | None = None, high: Value | None = None
     ) -> None:
-        if not isinstance(base, Distribution) or base.event_dim or not base.has_cdf:
+        require_distribution(base, type(self).__name__)
+        if base.event_dim or not base.has_cdf:
+            half = " For a positive scale, use HalfStudentT." if isinstance(base, StudentT) else ""
             raise ModelError(
                 f"{type(self).__name__} needs a continuous distribution of one variable with a "
-                f"known cdf, which {type(base).__name__} is not."
+                f"known cdf, which {type(base).__name__} is not.{half}"
             )
         super().__init__(low, high, base=base)
         self.moving_support |= base.moving_support
@@ -160,6 +159,8 @@ class Truncated(_OfScalar):
 
 
 class TruncatedNormal(Truncated):
+    """Normal(`loc`, `scale`) restricted to lie between `low` and `high`. Either may be left out."""
+
     def __init__(
         self, loc: Value, scale: Value, low: Value | None = None, high: Value | None = None
     ) -> None:
@@ -181,7 +182,7 @@ class TruncatedNormal(Truncated):
 
 
 class Censored(_OfScalar):
-    """What an instrument with limits reports: `base`, but `low` for all below, `high` for all above.
+    """What an instrument with limits reports: `base`, but never below `low` or above `high`.
 
     An observation at or beyond a limit scores the probability of passing it.
     """
@@ -221,15 +222,12 @@ class Ordered(Distribution):
     _checks_itself = True
 
     def __init__(self, base: Distribution, size: int) -> None:
+        require_distribution(base, "Ordered")
         base = base.for_this_run()
         if base.shape or base.is_discrete or not base.proper:
             raise ModelError("Ordered needs a proper, continuous base with scalar parameters.")
         super().__init__(base=base)
         self.size, self.moving_support = size, base.moving_support
-
-    @property
-    def arg_constraints(self) -> Mapping[str, Constraint]:
-        return {}
 
     @property
     def support(self) -> Constraint:

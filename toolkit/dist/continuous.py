@@ -1,4 +1,4 @@
-"""Continuous distributions of one variable, with torch's names and arguments."""
+"""Distributions of one variable on the real line or an interval, with torch's arguments."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -8,13 +8,16 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
 
-from mizzle.dist.base import Distribution, Noise
+from mizzle.dist.base import Distribution
+from mizzle.dist.noise import Noise
 from mizzle.execution.tensors import Value
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Normal(Distribution):
+    """The Gaussian with mean `loc` and standard deviation `scale`."""
+
     _checks_itself = True
 
     def __init__(self, loc: Value, scale: Value) -> None:
@@ -39,58 +42,18 @@ def _log_normal_cdf(standard: Tensor) -> Tensor:
     return torch.where(standard < 0, log_tail, torch.log1p(-log_tail.exp()))
 
 
-class LogNormal(Distribution):
-    _checks_itself = True
-
-    def __init__(self, loc: Value, scale: Value) -> None:
-        super().__init__(loc=loc, scale=scale)
-
-    def _draw(self, noise: Noise) -> Tensor:
-        return Normal(self.loc, self.scale)._draw(noise).exp()
-
-    def _log_prob(self, value: Tensor) -> Tensor:
-        logarithm = value.log()
-        return Normal(self.loc, self.scale)._log_prob(logarithm) - logarithm
-
-    def log_tails(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        logarithm = value.clamp(min=torch.finfo(value.dtype).tiny).log()
-        return Normal(self.loc, self.scale).log_tails(logarithm)
-
-
-class HalfNormal(Distribution):
-    _checks_itself = True
-
-    def __init__(self, scale: Value) -> None:
-        super().__init__(scale=scale)
-
-    def _draw(self, noise: Noise) -> Tensor:
-        return noise.normal().abs().mul(self.scale)
-
-    def _log_prob(self, value: Tensor) -> Tensor:
-        standard = value / self.scale
-        peak = math.log(2) - HALF_LOG_2PI - self.scale.log()
-        return torch.addcmul(peak, standard, standard, value=-0.5)
-
-
 class Cauchy(Distribution):
+    """With median `loc`, and quartiles `scale` to each side. It has no mean."""
+
     _checks_itself = True
 
     def __init__(self, loc: Value, scale: Value) -> None:
         super().__init__(loc=loc, scale=scale)
-
-
-class HalfCauchy(Distribution):
-    _checks_itself = True
-
-    def __init__(self, scale: Value) -> None:
-        super().__init__(scale=scale)
-
-    def _log_prob(self, value: Tensor) -> Tensor:
-        peak: Tensor = math.log(2 / math.pi) - self.scale.log()
-        return peak - torch.log1p((value / self.scale).square())
 
 
 class StudentT(Distribution):
+    """Like a normal about `loc` of width `scale`, with tails that grow heavier as `df` falls."""
+
     def __init__(self, df: Value, loc: Value = 0.0, scale: Value = 1.0) -> None:
         super().__init__(df=df, loc=loc, scale=scale)
 
@@ -108,11 +71,15 @@ class StudentT(Distribution):
 
 
 class Laplace(Distribution):
+    """The density falls by a factor of e with each `scale` from `loc`."""
+
     def __init__(self, loc: Value, scale: Value) -> None:
         super().__init__(loc=loc, scale=scale)
 
 
 class Gumbel(Distribution):
+    """For maxima: the chance of staying under x is exp(-exp((`loc` - x) / `scale`))."""
+
     def __init__(self, loc: Value, scale: Value) -> None:
         super().__init__(loc=loc, scale=scale)
 
@@ -121,6 +88,8 @@ class Gumbel(Distribution):
 
 
 class Uniform(Distribution):
+    """The same density everywhere from `low` to `high`."""
+
     moving_support = True
 
     def __init__(self, low: Value, high: Value) -> None:
@@ -141,38 +110,9 @@ class Uniform(Distribution):
         return torch.zeros_like(value) - torch.log(self.high - self.low)
 
 
-class Exponential(Distribution):
-    _checks_itself = True
-
-    def __init__(self, rate: Value) -> None:
-        super().__init__(rate=rate)
-
-
-class Gamma(Distribution):
-    def __init__(self, concentration: Value, rate: Value) -> None:
-        super().__init__(concentration=concentration, rate=rate)
-
-    def _draw(self, noise: Noise) -> Tensor:
-        return noise.gamma(self.concentration).div(self.rate)
-
-
-class Chi2(Distribution):
-    def __init__(self, df: Value) -> None:
-        super().__init__(df=df)
-
-    def _draw(self, noise: Noise) -> Tensor:
-        return 2 * noise.gamma(self.df / 2)
-
-
-class InverseGamma(Distribution):
-    def __init__(self, concentration: Value, rate: Value) -> None:
-        super().__init__(concentration=concentration, rate=rate)
-
-    def _draw(self, noise: Noise) -> Tensor:
-        return torch.div(self.rate, noise.gamma(self.concentration))
-
-
 class Beta(Distribution):
+    """A share, with mean `concentration1` / (`concentration1` + `concentration0`)."""
+
     def __init__(self, concentration1: Value, concentration0: Value) -> None:
         super().__init__(concentration1=concentration1, concentration0=concentration0)
 
@@ -182,6 +122,8 @@ class Beta(Distribution):
 
 
 class Kumaraswamy(Distribution):
+    """A share. The chance of passing x is (1 - x ** `concentration1`) ** `concentration0`."""
+
     def __init__(self, concentration1: Value, concentration0: Value) -> None:
         super().__init__(concentration1=concentration1, concentration0=concentration0)
 
@@ -190,41 +132,18 @@ class Kumaraswamy(Distribution):
         return power.pow(1 / self.concentration1)
 
 
-class FisherSnedecor(Distribution):
-    def __init__(self, df1: Value, df2: Value) -> None:
-        super().__init__(df1=df1, df2=df2)
-
-    def _draw(self, noise: Noise) -> Tensor:
-        ratio = noise.gamma(self.df1 / 2) / noise.gamma(self.df2 / 2)
-        return ratio.mul(self.df2 / self.df1)
-
-    def _log_prob(self, value: Tensor) -> Tensor:
-        first, second, odds = self.df1 / 2, self.df2 / 2, self.df1 / self.df2
-        log_beta = first.lgamma() + second.lgamma() - (first + second).lgamma()
-        rising = first * odds.log() + torch.xlogy(first - 1, value)
-        return torch.sub(rising, (first + second) * torch.log1p(odds * value) + log_beta)
-
-
-class Weibull(Distribution):
-    def __init__(self, scale: Value, concentration: Value) -> None:
-        super().__init__(scale=scale, concentration=concentration)
-
-    def _draw(self, noise: Noise) -> Tensor:
-        return noise.exponential().pow(1 / self.concentration).mul(self.scale)
-
-
-class Pareto(Distribution):
-    moving_support = True
-
-    def __init__(self, scale: Value, alpha: Value) -> None:
-        super().__init__(scale=scale, alpha=alpha)
-
-
 class GeneralizedPareto(Distribution):
+    """Excesses over the threshold `loc`, of size `scale`. `concentration` is the shape."""
+
     moving_support = True
 
     def __init__(self, loc: Value, scale: Value, concentration: Value) -> None:
         super().__init__(loc=loc, scale=scale, concentration=concentration)
+
+    @property
+    def support(self) -> Constraint:
+        """torch's ends at infinity, which no map reaches. Past a true end the density is NaN."""
+        return constraints.greater_than_eq(self.loc)
 
     # Before 2.13, torch's own works only in float32.
     def _log_prob(self, value: Tensor) -> Tensor:
@@ -238,7 +157,10 @@ class GeneralizedPareto(Distribution):
 
 
 class VonMises(Distribution):
-    """An angle in radians. Draws lie in [-pi, pi]; any angle can be observed."""
+    """An angle in radians about `loc`, with a variance of about 1 / `concentration`.
+
+    Draws lie in [-pi, pi]; any angle can be observed.
+    """
 
     def __init__(self, loc: Value, concentration: Value) -> None:
         super().__init__(loc=loc, concentration=concentration)

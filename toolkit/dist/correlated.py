@@ -15,22 +15,28 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
+from torch.nn.functional import pad
 
-from mizzle.dist.base import Distribution, Noise, Shape
+from mizzle.dist.base import Distribution, Shape
 from mizzle.dist.continuous import Normal
 from mizzle.dist.missing import Missing
+from mizzle.dist.noise import Noise
 from mizzle.errors import ModelError
 from mizzle.execution.linalg import cholesky
 from mizzle.execution.tensors import Value, as_floats, as_tensor
 
+Indices = NDArray[np.int64]
 _SMOOTHNESSES = (0.5, 1.5, 2.5)
 
 
 class CorrelatedNormal(Distribution):
-    """covariance[i, j] = scale[i] scale[j] ((1 - nugget) matern(distance / length) + nugget [i = j])
+    """Gaussian values with mean `loc` and deviation `scale`, correlated in time or space.
+
+        correlation = (1 - nugget) matern(distance / length)
 
     `coordinates` has a time for each value, or a row of coordinates, in the units of `length`.
-    `loc` and `scale` are scalars or have a value each. Missing observations are marginalised.
+    `loc` and `scale` are scalars or have a value each. `nugget` is the share of the variance that
+    is independent, and `smoothness` is 0.5, 1.5 or 2.5. Missing observations are marginalised.
 
     The density is exact in one dimension at the default `smoothness` of 0.5 with no `nugget`, and
     wherever there are at most `neighbours` + 1 values. Otherwise it is close to exact.
@@ -81,91 +87,143 @@ class CorrelatedNormal(Distribution):
         yield from super().parameter_checks()
         yield "scale", ~(torch.atleast_1d(self.scale) <= 0).any(-1)
 
+    @property
+    def _is_markov(self) -> bool:
+        """Whether each value depends on the one before it alone."""
+        along_a_line = self.coordinates.numel() == len(self.coordinates)
+        return along_a_line and self.smoothness == 0.5 and "nugget" not in self._given
+
+    def _steps(self, times: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The order of `times`, and for each but the first its memory and its own deviation."""
+        ordered, order = times.flatten().sort()
+        gaps = ordered.diff()
+        _check_places(bool(ordered.isfinite().all()), bool((gaps > 0).all()))
+        decay = -gaps / self.length[..., None]
+        return order, decay.exp(), torch.sqrt(-torch.expm1(2 * decay))
+
     def _conditionals(self, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each place: its neighbours, their weights in its mean, and the deviation left."""
         places = places.reshape(len(places), -1)
-        markov = places.shape[1] == 1 and self.smoothness == 0.5 and "nugget" not in self._given
         values = as_floats(places.cpu())
-        found = _earlier_neighbours(
-            values.tobytes(), values.shape, 2 if markov else self.neighbours
+        found = _neighbourhoods(
+            values.tobytes(), values.shape, self.neighbours, "nugget" in self._given
         )
-        group = torch.from_numpy(found).to(places.device)
-        real = group >= 0
-        distance = (places[group][:, :, None] - places[group][:, None]).norm(dim=-1)
+        groups, distinct, kinds = (torch.from_numpy(part).to(places.device) for part in found)
+        real = distinct >= 0
+        distance = (places[distinct][:, :, None] - places[distinct][:, None]).norm(dim=-1)
         ratio = math.sqrt(2 * self.smoothness) * distance / self.length[..., None, None, None]
-        polynomial = 1 + ratio * (self.smoothness > 1) + ratio.square() / 3 * (self.smoothness > 2)
-        nugget = self.parameters.get("nugget", places.new_zeros(()))[..., None, None, None]
-        same = torch.eye(group.shape[1], dtype=torch.bool, device=places.device)
-        correlation = (
-            (1 - nugget) * polynomial * torch.exp(-ratio) * (real[:, :, None] & real[:, None])
-        )
+        correlation = torch.exp(-ratio) * (real[:, :, None] & real[:, None])
+        if self.smoothness > 1:
+            correlation = correlation * (1 + ratio + ratio.square() * ((self.smoothness > 2) / 3))
+        if "nugget" in self._given:
+            correlation = correlation * (1 - self.nugget[..., None, None, None])
+        same = torch.eye(distinct.shape[1], dtype=torch.bool, device=places.device)
         factor = cholesky(torch.where(same, 1.0, correlation))
         weights = torch.linalg.solve_triangular(
             factor[..., :-1, :-1], factor[..., -1:, :-1], upper=False, left=False
         )
-        return group[:, :-1], weights[..., 0, :], factor[..., -1, -1]
+        return groups[:, :-1], weights[..., kinds, 0, :], factor[..., -1, -1][..., kinds]
 
     def _score_at(self, value: Tensor, kept: Tensor | slice) -> Tensor:
-        count = len(self.coordinates)
+        count, places = len(self.coordinates), self.coordinates[kept]
         loc, scale = (x.expand(*x.shape[:-1], count)[..., kept] for x in (self.loc, self.scale))
         standard = (value[..., kept] - loc) / scale
-        neighbours, weights, deviation = self._conditionals(self.coordinates[kept])
-        expected = (weights * standard[..., neighbours]).sum(-1)
-        return (Normal(expected, deviation).score(standard) - torch.log(scale)).sum(-1)
+        if self._is_markov:
+            order, memory, deviation = self._steps(places)
+            standard = standard[..., order]
+            later = Normal(memory * standard[..., :-1], deviation).score(standard[..., 1:])
+            score = later.sum(-1) + Normal(0.0, 1.0).score(standard[..., 0])
+        else:
+            neighbours, weights, deviation = self._conditionals(places)
+            expected = (weights * standard[..., neighbours]).sum(-1)
+            score = Normal(expected, deviation).score(standard).sum(-1)
+        return score - torch.log(scale).sum(-1)
 
     def _log_prob(self, value: Tensor) -> Tensor:
         return self._score_at(value, slice(None))
 
     def score_present(self, value: Tensor, missing: Missing) -> Tensor:
-        def one(part: Distribution, series: Tensor, mask: Tensor) -> Tensor:
-            assert isinstance(part, CorrelatedNormal)
-            if mask.all():
-                return series.new_zeros(())
-            score = part._score_at(series, torch.nonzero(~mask)[:, 0])
+        batch = value.shape[:-1]
+
+        def score_series(index: Shape) -> Tensor:
+            def pick(parameter: Any, event_dim: int) -> Tensor:
+                tensor = as_tensor(parameter)
+                return tensor.expand(batch + tensor.shape[tensor.ndim - event_dim :])[index]
+
+            present, part = torch.nonzero(~missing.mask[index])[:, 0], self.map_parameters(pick)
+            if not len(present):
+                return value.new_zeros(())
+            score = part._score_at(value[index], present)
             for _, valid in part.parameter_checks():
                 score = torch.where(valid, score, -math.inf)
             return score
 
         # Each series has its own gaps, and so its own neighbours.
-        batch, scores = value.shape[:-1], []
-        for index in np.ndindex(batch):
-
-            def pick(parameter: Any, event_dim: int, index: Shape = index) -> Tensor:
-                tensor = as_tensor(parameter)
-                return (
-                    tensor.expand(*batch, *tensor.shape[tensor.ndim - event_dim :])[index]
-                    if batch
-                    else tensor
-                )
-
-            scores.append(one(self.map_parameters(pick), value[index], missing.mask[index]))
-        return torch.stack(scores).reshape(batch)
+        return torch.stack(list(map(score_series, np.ndindex(batch)))).reshape(batch)
 
     def _draw(self, noise: Noise) -> Tensor:
+        draw = self._draw_in_order if self._is_markov else self._draw_coarse_to_fine
+        return torch.addcmul(self.loc, self.scale, draw(noise.normal()))
+
+    def _draw_in_order(self, white: Tensor) -> Tensor:
+        order, memory, deviation = self._steps(self.coordinates)
+        memory, standard = pad(memory, (1, 0)), white * pad(deviation, (1, 0), value=1.0)
+        # Each pass doubles how far back the sums reach.
+        for lag in (2**power for power in range((len(order) - 1).bit_length())):
+            standard = standard + memory * pad(standard[..., :-lag], (lag, 0))
+            memory = memory * pad(memory[..., :-lag], (lag, 0))
+        return standard[..., order.argsort()]
+
+    def _draw_coarse_to_fine(self, white: Tensor) -> Tensor:
         neighbours, weights, deviation = self._conditionals(self.coordinates)
-        standard = fresh = deviation * noise.normal()
+        standard = fresh = deviation * white
         # Each pass settles the values whose neighbours were settled by the one before.
         settled = torch.zeros(len(neighbours), dtype=torch.bool, device=neighbours.device)
         while not settled.all():
             settled = (settled[neighbours] | (neighbours < 0)).all(1)
             standard = fresh + (weights * standard[..., neighbours]).sum(-1)
-        return torch.addcmul(self.loc, self.scale, standard)
+        return standard
+
+
+def _check_places(finite: bool, apart: bool) -> None:
+    if not finite:
+        raise ModelError("The coordinates of a CorrelatedNormal must all be finite.")
+    if not apart:
+        raise ModelError(
+            "Two values of a CorrelatedNormal have the same coordinates, so they could not differ. "
+            "Give it a `nugget`, or average them."
+        )
 
 
 @functools.lru_cache(maxsize=64)
-def _earlier_neighbours(data: bytes, shape: tuple[int, ...], count: int) -> NDArray[np.int64]:
+def _neighbourhoods(
+    data: bytes, shape: tuple[int, ...], count: int, may_coincide: bool
+) -> tuple[Indices, Indices, Indices]:
+    """Each place's group of neighbours, the groups of distinct shapes, and which each one has.
+
+    An evenly spaced series has only a few shapes, however long it is.
+    """
+    places = np.frombuffer(data).reshape(shape)
+    gaps = np.abs(np.diff(places[np.lexsort(places.T)], axis=0)).sum(1)
+    _check_places(bool(np.isfinite(places).all()), may_coincide or bool(gaps.all()))
+    groups = _earlier_neighbours(places, max(1, min(count, len(places) - 1)))
+    if shape[1] > 1 or not gaps.any():
+        return groups, groups, np.arange(len(groups))
+    offsets = (places[groups, 0] - places[groups[:, -1]]) / gaps[gaps > 0].min()
+    shapes = np.where(groups >= 0, offsets.round(8), np.inf)
+    _, first, kinds = np.unique(shapes, axis=0, return_index=True, return_inverse=True)
+    return groups, groups[first], kinds.ravel()
+
+
+def _earlier_neighbours(places: NDArray[np.float64], count: int) -> Indices:
     """For each place, its nearest among those earlier in a coarse-to-fine order, then itself.
 
     Where there are too few, -1 fills the row.
     """
     from scipy.spatial import KDTree
 
-    places, size = np.frombuffer(data).reshape(shape), shape[0]
-    if not np.isfinite(places).all():
-        raise ModelError("The coordinates of a CorrelatedNormal must all be finite.")
-    count = max(1, min(count, size - 1))
-    by_position = np.lexsort(places.T)
-    if shape[1] == 1:
+    size, by_position = len(places), np.lexsort(places.T)
+    if places.shape[1] == 1:
         # Halving by rank puts each time between two earlier ones, which screen it from the rest.
         ranks = np.arange(size)
         sequence = np.argsort(-np.where(ranks, ranks & -ranks, size), kind="stable")

@@ -10,7 +10,8 @@ from torch.distributions import constraints
 from torch.distributions.constraints import Constraint
 from torch.nn.functional import logsigmoid
 
-from mizzle.dist.base import Distribution, Noise, exactly_one
+from mizzle.dist.base import Distribution, exactly_one
+from mizzle.dist.noise import Noise
 from mizzle.execution.tensors import Value
 
 
@@ -39,6 +40,8 @@ class _Trials(Distribution):
 
 
 class Bernoulli(_Trials):
+    """1 with chance `probs`, or with log odds `logits`, and otherwise 0."""
+
     def __init__(self, probs: Value | None = None, logits: Value | None = None) -> None:
         super().__init__(probs, logits)
 
@@ -50,6 +53,8 @@ class Bernoulli(_Trials):
 
 
 class Binomial(_Trials):
+    """The successes in `total_count` trials, each with chance `probs` or log odds `logits`."""
+
     def __init__(
         self, total_count: Value = 1, probs: Value | None = None, logits: Value | None = None
     ) -> None:
@@ -65,7 +70,7 @@ class Binomial(_Trials):
 
 
 class Geometric(_Trials):
-    """The number of failures before the first success."""
+    """The failures before the first success, which has chance `probs` or log odds `logits`."""
 
     def __init__(self, probs: Value | None = None, logits: Value | None = None) -> None:
         super().__init__(probs, logits)
@@ -78,7 +83,10 @@ class Geometric(_Trials):
 
 
 class NegativeBinomial(_Trials):
-    """The number of successes before `total_count` failures."""
+    """The successes, each with chance `probs` or log odds `logits`, before `total_count` failures.
+
+    The mean is `total_count * exp(logits)`. SciPy's `nbinom` takes 1 - `probs`.
+    """
 
     def __init__(
         self, total_count: Value, probs: Value | None = None, logits: Value | None = None
@@ -95,6 +103,8 @@ class NegativeBinomial(_Trials):
 
 
 class Poisson(Distribution):
+    """A count of independent events, with mean `rate`."""
+
     def __init__(self, rate: Value) -> None:
         super().__init__(rate=rate)
 
@@ -127,7 +137,10 @@ class _Categories(Distribution):
 
 
 class Categorical(_Categories):
-    """An index from 0, as an integer tensor."""
+    """An index from 0, as an integer tensor, by the weights `probs` or their logs `logits`.
+
+    The weights lie along the last axis, and need not sum to one.
+    """
 
     def __init__(self, probs: Value | None = None, logits: Value | None = None) -> None:
         super().__init__(probs, logits)
@@ -150,6 +163,11 @@ class Categorical(_Categories):
 
 
 class Multinomial(_Categories):
+    """How `total_count` choices fall among categories with weights `probs`, or their logs `logits`.
+
+    It must be observed.
+    """
+
     event_dim = 1
 
     def __init__(
@@ -187,9 +205,7 @@ class Multinomial(_Categories):
 
 
 class OneHotCategorical(Multinomial):
+    """A Multinomial of one choice, by `probs` or `logits`. It must be observed."""
+
     def __init__(self, probs: Value | None = None, logits: Value | None = None) -> None:
         super().__init__(1, probs, logits)
-
-    @property
-    def _torch_class(self) -> type:
-        return torch.distributions.Multinomial

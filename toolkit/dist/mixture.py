@@ -1,6 +1,6 @@
 """Finite mixtures."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -9,21 +9,33 @@ import xarray as xr
 from torch import Tensor
 from torch.distributions.constraints import Constraint
 
-from mizzle.dist.base import Distribution, Noise, Shape
+from mizzle.dist.base import Distribution, Shape
 from mizzle.dist.discrete import Categorical
 from mizzle.dist.missing import Missing
+from mizzle.dist.noise import Noise
 from mizzle.errors import ModelError
 from mizzle.execution.tensors import as_tensor
 
 
 class MixtureSameFamily(Distribution):
-    """The components lie along the last batch axis of `component_distribution`."""
+    """A draw from one of several components, which the Categorical `mixture_distribution` picks.
+
+    The components lie along the last batch axis of `component_distribution`, as in
+    `MixtureSameFamily(Categorical([0.3, 0.7]), Normal([-1, 1], [0.5, 2]))`.
+    """
 
     _checks_itself = True
 
     def __init__(
         self, mixture_distribution: Categorical, component_distribution: Distribution
     ) -> None:
+        if not isinstance(mixture_distribution, Categorical) or not isinstance(
+            component_distribution, Distribution
+        ):
+            raise ModelError(
+                "MixtureSameFamily takes a Categorical, and one distribution with a parameter for "
+                "each component, as in (dist.Categorical([0.3, 0.7]), dist.Normal([-1, 1], 0.5))."
+            )
         if component_distribution.moving_support:
             raise ModelError("The components of a mixture must all have the same support.")
         super().__init__(mixture=mixture_distribution, components=component_distribution)
@@ -34,10 +46,6 @@ class MixtureSameFamily(Distribution):
         return torch.distributions.MixtureSameFamily(
             self.mixture._torch, self.components._torch, validate_args=False
         )
-
-    @property
-    def arg_constraints(self) -> Mapping[str, Constraint]:
-        return {}
 
     @property
     def support(self) -> Constraint:

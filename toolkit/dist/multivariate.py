@@ -6,16 +6,21 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from mizzle.dist.base import Distribution, Noise, Shape, exactly_one
+from mizzle.dist.base import Distribution, Shape, exactly_one
 from mizzle.dist.continuous import HALF_LOG_2PI
 from mizzle.dist.missing import Missing
+from mizzle.dist.noise import Noise
 from mizzle.errors import ModelError
 from mizzle.execution.linalg import cholesky, log_diagonal, solve_lower
 from mizzle.execution.tensors import Value, as_tensor
 
 
 class MultivariateNormal(Distribution):
-    """Missing entries of an observation are marginalised."""
+    """A Gaussian vector with mean `loc`. Missing entries of an observation are marginalised.
+
+    Give one of `covariance_matrix`, its inverse `precision_matrix`, and its lower Cholesky factor
+    `scale_tril`. For a long series or many stations, `CorrelatedNormal` needs no matrix.
+    """
 
     event_dim = 1
 
@@ -93,9 +98,9 @@ class MultivariateNormal(Distribution):
 
 
 class LowRankMultivariateNormal(Distribution):
-    """Covariance `cov_factor @ cov_factor.T + diag(cov_diag)`, which is never formed.
+    """A Gaussian with mean `loc` and covariance `cov_factor @ cov_factor.T + diag(cov_diag)`.
 
-    Missing entries of an observation are marginalised.
+    That matrix is never formed. Missing entries of an observation are marginalised.
     """
 
     event_dim = 1
@@ -143,6 +148,8 @@ def _score_around_gaps(stand_in: Distribution, value: Tensor, mask: Tensor) -> T
 
 
 class Dirichlet(Distribution):
+    """Shares that sum to one, with means in proportion to the last axis of `concentration`."""
+
     event_dim = 1
 
     def __init__(self, concentration: Value) -> None:
@@ -154,7 +161,10 @@ class Dirichlet(Distribution):
 
 
 class LKJCholesky(Distribution):
-    """The Cholesky factor of a correlation matrix."""
+    """The lower Cholesky factor of a correlation matrix with `dim` rows.
+
+    At a `concentration` of 1 all matrices are equally likely; above it, weak correlations are more.
+    """
 
     event_dim = 2
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 from torch import Tensor
 
-from mizzle.errors import GradientError, SettingsError, choices
+from mizzle.errors import GradientError, ModelError, SettingsError, choices, listing
 from mizzle.execution.progress import Progress
 from mizzle.execution.random import Key
 from mizzle.inference.engine import Method, Outcome
@@ -25,6 +25,7 @@ _LARGEST_COSTLY_FOR_SMC = 32
 _MOST_STATES = 2**16
 # SMC's moves at the posterior before HMC takes over.
 _PATIENCE = 100
+_HOW = "A model takes its arguments by functools.partial, and its observations by mz.condition."
 
 
 class Auto(Method):
@@ -32,6 +33,7 @@ class Auto(Method):
 
     name: ClassVar[str] = "auto"
 
+    # The effective sample size that every unknown must reach.
     ess: int = Field(default=1000, ge=1)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
@@ -99,9 +101,23 @@ def _reaches_as_far(second: Outcome, first: Outcome) -> bool:
 
 
 def _run(method: Method, density: Density, key: Key, progress: Progress) -> Outcome:
+    require_suitable(method, density)
     outcome = method.run(density, key.child(method.name), progress)
     outcome.method = method
     return outcome
+
+
+def require_suitable(method: Method, density: Density) -> None:
+    if method.needs_gradient and density.program.context.costly:
+        raise GradientError(
+            f"{method.name} follows gradients, and an outside simulator or an average of a chaotic "
+            "run has none. Use method='auto', 'smc', 'mh', 'eki' or 'eks', or an emulator."
+        )
+    if method.needs_gradient and density.rounded:
+        raise ModelError(
+            f"{method.name} follows gradients, but these discrete sites cannot be summed out of a "
+            f"continuous posterior: {listing(density.rounded)}. Use method='mh' or 'enumerate'."
+        )
 
 
 METHODS: dict[str, type[Method]] = {
@@ -127,16 +143,22 @@ METHODS: dict[str, type[Method]] = {
 def parse_method(method: str | Method, settings: dict[str, Any]) -> Method:
     if isinstance(method, Method):
         return type(method)(**{**dict(method), **settings})
-    method = str(method).lower()
+    if isinstance(method, type) and issubclass(method, Method):
+        method = method.name
+    if not isinstance(method, str):
+        raise SettingsError(
+            f"method is a name such as 'hmc', not a {type(method).__name__}. {_HOW}"
+        )
+    method = method.lower()
     if method not in METHODS:
         raise SettingsError(f"There is no method {method!r}. {choices(method, METHODS)}")
     own = METHODS[method].model_fields
     for name in settings.keys() - own.keys():
         owners = [key for key, kind in METHODS.items() if name in kind.model_fields]
         hint = (
-            f"These have: {', '.join(owners)}."
+            f"These have: {', '.join(owners)}. Its own settings are: {listing(own)}."
             if owners
-            else choices(name, ["method", "seed", *own])
+            else f"{choices(name, ['method', 'seed', *own])} {_HOW}"
         )
         raise SettingsError(f"Method {method!r} has no setting {name!r}. {hint}")
     return METHODS[method](**settings)

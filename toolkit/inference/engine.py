@@ -24,7 +24,7 @@ class Outcome:
     # Reasons not to trust the fit, each with what to try.
     problems: list[str] = field(default_factory=list)
     groups: dict[str, xr.Dataset] = field(default_factory=dict)
-    # One row of the unbounded form of the params that were learned.
+    # One row of the values of the params that were learned.
     params: Rows = field(default_factory=dict)
     # The method that ran, where another chose it.
     method: "Method | None" = None

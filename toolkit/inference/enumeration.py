@@ -15,7 +15,7 @@ from mizzle.execution.progress import Progress
 from mizzle.execution.random import Key
 from mizzle.inference.engine import Method, Outcome
 from mizzle.inference.smc import SMC
-from mizzle.inference.weighting import systematic_resample
+from mizzle.inference.weighting import covariance_root, systematic_resample
 from mizzle.program.checks import explain_failure
 from mizzle.program.density import Density
 from mizzle.program.discrete import finite_ranges
@@ -47,14 +47,16 @@ def state_count(density: Density, key: Key) -> float:
 
 
 class Enumerate(Method):
-    """Exact for discrete sites. Up to five continuous unknowns go on a grid of `points` a side.
+    """Adds up the posterior: exactly for discrete sites, and on a grid for up to 5 continuous ones.
 
     The group `probabilities` holds the exact chance of each value of each discrete site.
     """
 
     name: ClassVar[str] = "enumerate"
 
+    # Draws in the result.
     draws: int = Field(default=20_000, ge=1)
+    # Along each side of the grid. By default from 401 for one unknown down to 14 for five.
     points: int | None = Field(default=None, ge=5)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
@@ -134,7 +136,7 @@ class Enumerate(Method):
             0, 1
         )
         centre = particles.mean(0)
-        axes = torch.linalg.qr((particles - centre) / math.sqrt(len(particles))).R
+        axes = covariance_root(particles)
         standard = torch.linalg.solve_triangular(axes, particles - centre, upper=True, left=False)
         limits = torch.stack([standard.amin(0) - 2.5, standard.amax(0) + 2.5], 1)
 

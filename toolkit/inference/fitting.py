@@ -11,7 +11,7 @@ import xarray as xr
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mizzle.errors import ConvergenceWarning, GradientError, ModelError, listing
+from mizzle.errors import ConvergenceWarning, listing
 from mizzle.execution.checkpoints import CheckpointLike, Companion, Journal, SpotCheck
 from mizzle.execution.compiler import Compiler
 from mizzle.execution.digest import digest
@@ -19,10 +19,11 @@ from mizzle.execution.progress import Progress
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import Placement
 from mizzle.execution.workers import Workers
-from mizzle.inference.choice import parse_method
+from mizzle.inference.choice import parse_method, require_suitable
 from mizzle.inference.engine import Method, Outcome
 from mizzle.io.storage import provenance
 from mizzle.program.density import Density
+from mizzle.program.predictive import predictive_groups
 from mizzle.program.results import check_names, observed_data, pointwise_log_likelihood, to_dataset
 from mizzle.program.run import Context, Model
 from mizzle.program.tracing import Program
@@ -45,36 +46,35 @@ def infer(
     memory: int | None = None,
     compile: bool | None = None,
     log_likelihood: bool = False,
+    predictive: bool = True,
     progress: bool = True,
     **settings: Any,
 ) -> xr.DataTree:
     """The posterior of `model`'s unobserved sites, in ArviZ's layout.
 
     `method` is a name, such as "hmc", or a settings object, such as `mz.NUTS(chains=8)`. Other
-    keyword arguments are settings of that method. A dask `client` runs the draws, and `checkpoint`
-    names a file from which the same call resumes. `memory` is the budget, in bytes, for one block
-    of draws. A long run compiles the model once that will pay; `compile` forces or forbids it. With
-    `log_likelihood`, the group of that name scores each observation. A fit that should not be
-    trusted gives a `ConvergenceWarning`, and keeps why in `fit.attrs["problems"]`.
+    keyword arguments are `settings` of that method. A fit that should not be trusted gives a
+    `ConvergenceWarning`, and keeps why in `fit.attrs["problems"]`.
+
+    The same `seed` gives the same draws; without one, a random seed is used and recorded. The
+    model runs on `device`, such as "cuda", in `dtype`, "float64" or "float32". A dask `client`
+    runs the draws, and `checkpoint` names a file from which the same call resumes. `memory` is the
+    budget, in bytes, for one block of draws. A long run compiles the model once that will pay;
+    `compile` forces or forbids it. `progress` is shown on standard error.
+
+    With `log_likelihood`, the group of that name scores each observation. With `predictive`, the
+    groups `prior` and `posterior_predictive` keep a few draws for plots and the report, where they
+    cost little. `mz.predict` makes them in full.
     """
     chosen, placement = parse_method(method, settings), Placement.parse(dtype, device)
     journal = Journal(checkpoint, seed)
     key, shown = journal.key, Progress(progress, journal)
     program = Program.inspect(model, Context(placement, workers=Workers(client)), key, memory)
     check_names(program)
-    if chosen.needs_gradient and program.context.costly:
-        raise GradientError(
-            f"{chosen.name} follows gradients, and an outside simulator or an average of a chaotic "
-            "run has none. Use method='auto', 'smc', 'mh', 'eki' or 'eks', or an emulator."
-        )
     compiler = None if compile is False else Compiler(at_once=bool(compile))
     density = Density(program, key, compiler)
     program.warn_if_slow(density.executor)
-    if chosen.needs_gradient and density.rounded:
-        raise ModelError(
-            f"{chosen.name} follows gradients, but these discrete sites cannot be summed out of a "
-            f"continuous posterior: {listing(density.rounded)}. Use method='mh' or 'enumerate'."
-        )
+    require_suitable(chosen, density)
     _remark_on(program, chosen)
 
     identify = partial(_identity, density, chosen, compile)
@@ -88,6 +88,10 @@ def infer(
             outcome = chosen.run(density, key.child(chosen.name), shown)
         draw = {name: values[len(values) // 2] for name, values in outcome.values.items()}
         outcome.problems += [p for review in program.context.reviews.values() for p in review(draw)]
+        if predictive:
+            outcome.groups |= predictive_groups(
+                program, density, outcome.values, outcome.params, key
+            )
     chosen = outcome.method or chosen
     evaluations, failures = density.tally.tolist()
     report = ", ".join(f"{name} {value:.6g}" for name, value in _rounded(outcome).items())
@@ -162,7 +166,7 @@ def warn_of_problems(fit: xr.DataTree) -> None:
 
 def _remark_on(program: Program, method: Method) -> None:
     observed = program.context.observed
-    empty = [n for n, data in observed.items() if data.missing and data.missing.mask.all()]
+    empty = [n for n, data in observed.items() if not data.computed and data.value.isnan().all()]
     if empty:
         logger.warning("Every observation is missing at these sites: %s.", listing(empty))
     if not program.names("observed", "factor"):

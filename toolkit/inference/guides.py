@@ -18,9 +18,11 @@ from mizzle.dist import transforms
 from mizzle.errors import ModelError
 from mizzle.execution.batching import Rows
 from mizzle.execution.random import Key
+from mizzle.inference.approximation import gaussian_draws
 from mizzle.inference.search import Start
-from mizzle.inference.weighting import Gaussian, gaussian_draws
-from mizzle.program.density import Density, free_layout
+from mizzle.inference.weighting import Gaussian
+from mizzle.program.coordinates import free_layout
+from mizzle.program.density import Density
 from mizzle.program.results import to_dataset
 from mizzle.program.tracing import Program
 
@@ -71,20 +73,22 @@ class Params:
                 and self._supports[name].check(program.sites[name].value).all()
             ):
                 raise ModelError(f"Param {name!r} must start inside {self._supports[name]}.")
-        self.initial = self.layout.pack(free, torch.empty(1, **program.context.placement.options))[
-            0
-        ]
+        one_row = torch.empty(1, **program.context.placement.options)
+        self.initial = self.layout.pack(free, one_row)[0]
 
     def rows(self, vector: Tensor, count: int) -> dict[str, Tensor]:
         """A copy for each particle, so that each has its own gradient."""
         return self.layout.unpack(vector.expand(count, -1))
 
-    def report(self, vector: Tensor) -> xr.Dataset:
-        values = {
-            name: transforms.constrain(free[0], self._supports[name])[0]
+    def values(self, vector: Tensor) -> Rows:
+        """One row of the params as the model sees them."""
+        return {
+            name: transforms.constrain(free, self._supports[name])[0]
             for name, free in self.rows(vector, 1).items()
         }
-        return to_dataset(self.program, values)
+
+    def report(self, vector: Tensor) -> xr.Dataset:
+        return to_dataset(self.program, {n: row[0] for n, row in self.values(vector).items()})
 
 
 def mean_of_valid(rows: Tensor, valid: Tensor) -> Tensor:
@@ -152,9 +156,8 @@ class GaussianGuide:
         )
 
     def draw(self, learned: Tensor, params: Tensor, count: int, key: Key) -> tuple[Rows, Tensor]:
-        return gaussian_draws(
-            self.density, self.gaussian(learned), self.params.rows(params, 1), count, key
-        )
+        density = self.density.given(self.params.rows(params, 1))
+        return gaussian_draws(density, self.gaussian(learned), count, key)
 
     def report(self, learned: Tensor) -> xr.Dataset:
         density = self.density

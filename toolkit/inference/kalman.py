@@ -17,9 +17,10 @@ from mizzle.errors import ModelError, SettingsError
 from mizzle.execution.driver import drive
 from mizzle.execution.progress import Progress, Status
 from mizzle.execution.random import Key
+from mizzle.inference.approximation import approximate_draws, gaussian_draws
 from mizzle.inference.diagnostics import ess_between_runs
 from mizzle.inference.engine import Method, Outcome
-from mizzle.inference.weighting import Gaussian, approximate_draws, gaussian_draws
+from mizzle.inference.weighting import Gaussian, covariance_root
 from mizzle.program.checks import valid_prior_draws
 from mizzle.program.density import Density
 from mizzle.program.residuals import Residuals
@@ -46,7 +47,9 @@ class _Ensemble:
 
 
 class _Kalman(Method):
+    # In an ensemble. By default 4 for each unknown, and at least 64, or 16 for a slow model.
     members: int | None = Field(default=None, ge=3)
+    # The most steps before it gives up. Each runs the model once for each member.
     max_steps: int = Field(default=500, ge=1)
 
     def iterate(self, density: Density, runs: int, key: Key, progress: Progress) -> _Ensemble:
@@ -146,13 +149,15 @@ class EKI(_Kalman):
 class EKS(_Kalman):
     """The ensemble Kalman sampler, with the correction for a finite ensemble (ALDI).
 
-    It keeps copies of `runs` independent ensembles until every ESS reaches `ess`. Pareto k, of a
-    Gaussian with the draws' moments, says whether the posterior is linear enough for it.
+    It needs Gaussian errors of known size. A Gaussian with the draws' moments is weighed against
+    the posterior, to say whether the model is linear enough for it.
     """
 
     name: ClassVar[str] = "eks"
 
+    # Independent ensembles, whose spread gives the ESS.
     runs: int = Field(default=8, ge=4)
+    # Copies of the ensembles are kept until every unknown has this effective sample size.
     ess: int = Field(default=1000, ge=1)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
@@ -160,12 +165,8 @@ class EKS(_Kalman):
         state = self.iterate(density, self.runs, key, progress)
         points = torch.cat(state.kept or (state.members,), 1)
         pooled = points.flatten(0, 1)
-        gaussian = Gaussian(
-            pooled.mean(0), torch.linalg.qr(_anomalies(pooled[None])[0], mode="r").R.T
-        )
-        check = approximate_draws(
-            partial(gaussian_draws, density, gaussian, {}), 2000 if density.batched else 500, key
-        )
+        draw = partial(gaussian_draws, density, Gaussian(pooled.mean(0), covariance_root(pooled).T))
+        check = approximate_draws(density, draw, 2000 if density.batched else 500, key)
         diagnostics = {
             "ess": float(ess_between_runs(points).min()),
             "pareto_k": check.diagnostics["pareto_k"],
@@ -197,11 +198,8 @@ class EKS(_Kalman):
             members.shape, generator=generator, dtype=members.dtype, device=members.device
         )
         # This variance, in place of 2 * step, makes a linear model's spread exact at any step.
-        members = (
-            members
-            - step * pull
-            + torch.sqrt(step * (2 - step)) * noise @ torch.linalg.qr(anomalies, mode="r").R
-        )
+        noise = torch.sqrt(step * (2 - step)) * noise @ covariance_root(members)
+        members = members - step * pull + noise
 
         full_steps = state.full_steps + int(step.mean() > 0.5 * _LONGEST_STEP)
         state = replace(state, members=members, full_steps=full_steps)

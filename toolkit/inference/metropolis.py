@@ -17,6 +17,7 @@ from mizzle.inference.chains import MIXED_R_HAT, MarkovChains, trapped_chains
 from mizzle.inference.diagnostics import split_r_hat
 from mizzle.inference.engine import Outcome
 from mizzle.inference.search import best_draws
+from mizzle.inference.weighting import covariance_root
 from mizzle.program.density import Density
 
 _TARGET_ACCEPTANCE = 0.3
@@ -54,6 +55,7 @@ class MH(MarkovChains):
     name: ClassVar[str] = "mh"
     width: ClassVar[int] = 512
 
+    # The most transitions spent on tuning the proposal.
     max_warmup: int = Field(default=1000, ge=24)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
@@ -117,10 +119,7 @@ class MH(MarkovChains):
 
 def _spread(points: Tensor) -> Tensor:
     count, size = points.shape
-    if size > _MAX_DENSE_SIZE or count < 8 * size:
-        return points.std(0)
-    root: Tensor = torch.linalg.qr((points - points.mean(0)) / math.sqrt(count), mode="r").R
-    return root
+    return points.std(0) if size > _MAX_DENSE_SIZE or count < 8 * size else covariance_root(points)
 
 
 def _sweep(

@@ -12,9 +12,9 @@ from mizzle.dist.continuous import HALF_LOG_2PI
 from mizzle.errors import SettingsError
 from mizzle.execution.progress import Progress
 from mizzle.execution.random import Key
+from mizzle.inference.approximation import approximate_draws, gaussian_draws, probed
 from mizzle.inference.engine import Method, Outcome
 from mizzle.inference.search import MAX_NEWTON_SIZE, Peak, best_draws, climb, missed_peaks, weighty
-from mizzle.inference.weighting import Gaussian, approximate_draws, gaussian_draws
 from mizzle.program.density import Density
 
 MAX_LAPLACE_SIZE = 4096
@@ -23,6 +23,7 @@ MAX_LAPLACE_SIZE = 4096
 class _Optimising(Method):
     needs_gradient: ClassVar[bool] = True
 
+    # The most Newton steps. Past 256 unknowns, L-BFGS may take 50 times as many.
     max_steps: int = Field(default=200, ge=1)
 
     def peaks(self, density: Density, key: Key, progress: Progress) -> list[Peak]:
@@ -74,13 +75,7 @@ class MAP(_Optimising):
             point, reached = peak.point, peak.reached
         log_density, gradient = density.gradient(point[None])
         # A density that grows without end stops the search only when the numbers run out.
-        problems = (
-            []
-            if reached
-            and density.free(point).isfinite().all()
-            and not _runs_away(density, point, gradient[0])
-            else [self.unfinished()]
-        )
+        problems = [self.unfinished()] if not reached or _ran_away(density, point, gradient) else []
         return Outcome(
             density.values(point[None], key),
             (1, 1),
@@ -90,17 +85,19 @@ class MAP(_Optimising):
         )
 
 
-def _runs_away(density: Density, point: Tensor, gradient: Tensor) -> bool:
+def _ran_away(density: Density, point: Tensor, gradient: Tensor) -> bool:
     """Whether a bounded site has been driven to within rounding of its bound, still climbing."""
-    far = density.free(point).abs().minimum(point.abs() * density.spread) > 12
-    return bool((far & ((gradient / density.spread).abs() > 0.1)).any())
+    free = density.free(point)
+    far = free.abs().minimum(point.abs() * density.spread) > 12
+    return bool((~free.isfinite() | (far & ((gradient / density.spread).abs() > 0.1))).any())
 
 
 class Laplace(_Optimising):
-    """A Gaussian at the peak, in the unbounded coordinates. Pareto k says whether it will do."""
+    """A Gaussian at the peak, in the unbounded coordinates. It says so where that will not do."""
 
     name: ClassVar[str] = "laplace"
 
+    # Draws in the result.
     draws: int = Field(default=4000, ge=100)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
@@ -111,10 +108,11 @@ class Laplace(_Optimising):
             )
         density.require_room(self.draws)
         peak, *others = weighty(self.peaks(density, key, progress))
-        draw = partial(gaussian_draws, density, Gaussian(peak.point, peak.factor), {})
-        outcome = approximate_draws(draw, self.draws, key)
+        draw = partial(gaussian_draws, density, peak.gaussian)
+        outcome = approximate_draws(density, draw, self.draws, key)
         if density.proper:
             outcome.diagnostics["log_evidence"] = peak.log_mass + density.size * HALF_LOG_2PI
         outcome.problems += [] if peak.reached else [self.unfinished()]
         outcome.problems += missed_peaks(len(others))
+        outcome.problems += probed(density, outcome, key)
         return outcome

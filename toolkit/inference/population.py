@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mizzle.inference.proposal import Mixture
 from mizzle.inference.search import Peak
-from mizzle.inference.weighting import Gaussian, systematic_resample
+from mizzle.inference.weighting import systematic_resample
 from mizzle.program.density import Density
 
 _MAX_COMPONENTS = 16
@@ -68,10 +68,7 @@ class Population:
             return self
         points, share = self.points.clone(), max(1, self.points.shape[1] // (2 * len(peaks)))
         for peak, part in zip(peaks, points.split(share, 1), strict=False):
-            gaussian = Gaussian(peak.point, peak.factor)
-            part[:] = gaussian.place(gaussian.noise(part.shape[:2].numel(), generator))[0].view(
-                part.shape
-            )
+            part[:] = peak.gaussian.draw(part.shape[:2].numel(), generator)[0].view(part.shape)
         prior, likelihood = (
             term.view(self.log_prior.shape) for term in density.log_terms(points.flatten(0, 1))
         )

@@ -45,7 +45,9 @@ class _Proposals:
 
 
 class _PriorSampling(Method):
+    # Prior draws are proposed until they are worth this many from the posterior.
     draws: int = Field(default=10_000, ge=_RUNS)
+    # By default up to 2**23, or 2**17 for a slow model.
     max_proposals: int | None = Field(default=None, ge=_RUNS)
 
     def worth(self, log_likelihood: Tensor) -> float:

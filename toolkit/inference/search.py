@@ -38,6 +38,10 @@ class Peak:
     log_mass: float
     reached: bool
 
+    @property
+    def gaussian(self) -> Gaussian:
+        return Gaussian(self.point, self.factor)
+
 
 @dataclass(frozen=True)
 class Start:
@@ -215,10 +219,9 @@ def weighty(peaks: list[Peak]) -> list[Peak]:
 
 
 def _is_roughly_gaussian(density: Density, peak: Peak, key: Key) -> bool:
-    gaussian = Gaussian(peak.point, peak.factor)
-    noise = gaussian.noise(64, key.child("peak check").generator(peak.point.device))
+    noise = peak.gaussian.noise(64, key.child("peak check").generator(peak.point.device))
     noise[0] = 0
-    log_density = density.log_density(gaussian.place(noise)[0])
+    log_density = density.log_density(peak.gaussian.place(noise)[0])
     falls = (log_density[0] - log_density[1:])[log_density[1:].isfinite()]
     # For a Gaussian the mean fall is half the number of unknowns.
     return len(falls) > 0 and bool(falls.quantile(0.8) < 10 + 5 * density.size)

@@ -17,10 +17,10 @@ from mizzle.errors import ModelError, SettingsError
 from mizzle.execution.driver import drive
 from mizzle.execution.progress import Progress, Status
 from mizzle.execution.random import Key
+from mizzle.inference.approximation import approximate_draws, probed, reweighted
 from mizzle.inference.engine import Method, Outcome
 from mizzle.inference.guides import Estimate, GaussianGuide, Guide, Params
 from mizzle.inference.search import best_draws, find_start, missed_peaks
-from mizzle.inference.weighting import approximate_draws, reweighted
 from mizzle.inference.written_guide import WrittenGuide
 from mizzle.program.density import Density
 from mizzle.program.minibatch import Minibatches
@@ -76,24 +76,26 @@ class _Ascent:
 
 
 class SVI(Method):
-    """Fit `guide` by maximising the ELBO, then take `draws` draws from it.
+    """Stochastic variational inference: fits a guide by maximising the ELBO, and draws from it.
 
-    The guide is a function, or a Gaussian in the unbounded coordinates: "mean_field", "full_rank"
-    or "auto". That is full rank up to 100 unknowns, and its draws are corrected towards the exact
-    posterior by importance resampling where the weights can be trusted. The fit stops when both
-    its drift and its noise are under `tolerance` of the guide's own width.
-
-    `minibatch={"time": 500}` scores only 500 entries of that dimension for each particle.
+    It is quick and approximate, and the only method that learns `mz.param` values.
     """
 
     name: ClassVar[str] = "svi"
     needs_gradient: ClassVar[bool] = True
 
+    # A function like the model, or a Gaussian in the unbounded coordinates. "auto" is full rank up
+    # to 100 unknowns, with its draws corrected by importance resampling where the weights allow.
     guide: Literal["auto", "mean_field", "full_rank"] | Callable[[], Any] = "auto"
+    # Draws from the guide at each step.
     particles: int = Field(default=128, ge=2, le=2**20)
+    # As in {"time": 500}: each particle scores only so many entries of that dimension.
     minibatch: dict[str, PositiveInt] | None = Field(default=None, min_length=1, max_length=1)
+    # Draws in the result.
     draws: int = Field(default=4000, ge=100)
+    # The fit stops when its drift and its noise are under this share of the guide's width.
     tolerance: float = Field(default=0.01, gt=0)
+    # The most steps before it gives up.
     max_steps: int = Field(default=5000, ge=1)
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
@@ -129,14 +131,18 @@ class SVI(Method):
                 f"The guide was still moving after {self.max_steps} steps. Raise `max_steps` or "
                 "`particles`."
             )
-        outcome = approximate_draws(
-            partial(on_next_batch(state, key).draw, state.learned, state.params), self.draws, key
-        )
-        if self.guide == "auto" and isinstance(guide, GaussianGuide) and batches is None:
-            rows = params.rows(state.params, 1)
-            if better := reweighted(density, guide.gaussian(state.learned), self.draws, key, rows):
-                own = outcome.diagnostics
-                better.diagnostics |= {"guide_pareto_k": own["pareto_k"], "elbo": own["elbo"]}
+        return self._outcome(on_next_batch(state, key), params, state, problems, key)
+
+    def _outcome(
+        self, guide: Guide, params: Params, state: _Ascent, problems: list[str], key: Key
+    ) -> Outcome:
+        density = guide.density.given(params.rows(state.params, 1))
+        draw = partial(guide.draw, state.learned, state.params)
+        outcome = approximate_draws(density, draw, self.draws, key)
+        if self.guide == "auto" and isinstance(guide, GaussianGuide) and not self.minibatch:
+            own = outcome.diagnostics
+            if better := reweighted(density, guide.gaussian(state.learned), self.draws, key):
+                better.diagnostics = own | better.diagnostics | {"guide_pareto_k": own["pareto_k"]}
                 outcome = better
         for name in density.layout.shapes if callable(self.guide) else ():
             draws = outcome.values[name]
@@ -145,12 +151,13 @@ class SVI(Method):
                     f"The guide has collapsed to a point for {name!r}. Start its params nearer "
                     "the posterior."
                 )
-        outcome.diagnostics["steps"] = len(state.losses)
         outcome.problems += problems
+        outcome.problems += probed(density, outcome, key)
+        outcome.diagnostics["steps"] = len(state.losses)
         loss = xr.Dataset({"loss": ("step", np.array(state.losses))})
         outcome.groups = {"guide": guide.report(state.learned), "optimisation": loss}
         if len(params.initial):
-            outcome.params = params.rows(state.params, 1)
+            outcome.params = params.values(state.params)
             outcome.groups["parameters"] = params.report(state.params)
         return outcome
 

@@ -11,19 +11,19 @@ import xarray as xr
 from mizzle.errors import DataError, SettingsError, choices
 from mizzle.inference.diagnostics import chain_diagnostics, ess_between_runs
 from mizzle.inference.fitting import warn_of_problems
+from mizzle.program.results import require_fit
 
 
 def summary(
     fit: xr.DataTree, variables: str | Sequence[str] | None = None, *, interval: float = 0.9
 ) -> pd.DataFrame:
-    """A row for each posterior quantity: mean, deviation, median and central `interval`.
+    """A row for each entry of `fit`'s `variables`: mean, deviation, median and central `interval`.
 
     The diagnostics suit the method: bulk ESS, tail ESS and R-hat for chains; the ESS from the
     spread between runs for particles; Pareto k for an approximation. A point estimate has no
     spread, and gets the one column `estimate`.
     """
-    if "posterior" not in getattr(fit, "children", ()):
-        raise DataError("summary takes a result of mz.infer, with a group 'posterior'.")
+    require_fit(fit, "summary")
     if not 0 < interval < 1:
         raise SettingsError(f"interval must lie between 0 and 1, not {interval!r}.")
     posterior = fit["posterior"].to_dataset()

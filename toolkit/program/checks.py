@@ -1,5 +1,7 @@
 """Catching, before a fit, the faults of a model that would make it quietly wrong."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -101,7 +103,9 @@ def check_gradient(density: Density, points: Tensor, key: Key) -> None:
             "for any x += y on a value that is used again, or use method='smc'."
         ) from cause
     if not log_density.isfinite().any():
-        name = next(name for name, slope in slopes.items() if not slope.isfinite().all())
+        name = max(
+            slopes, key=lambda name: float(slopes[name].abs().max().nan_to_num(math.inf, math.inf))
+        )
         raise GradientError(
             f"The gradient with respect to site {name!r} is not finite, though the density is. "
             "Bring in arrays that hold NaN with mz.data. Look for a sqrt, log or division at zero, "

@@ -10,68 +10,33 @@ import torch
 from torch import Tensor
 
 from mizzle.dist import transforms
-from mizzle.errors import ModelError
 from mizzle.execution.batching import Executor, Rows
 from mizzle.execution.compiler import Compiler
 from mizzle.execution.random import Key
-from mizzle.program.discrete import SCORED, Summation, discrete_names
+from mizzle.program.coordinates import Coordinates
+from mizzle.program.discrete import SCORED
 from mizzle.program.labels import Subset
-from mizzle.program.layout import Layout
+from mizzle.program.layout import repeated
 from mizzle.program.run import Run
 from mizzle.program.tracing import Program, total
 
-MAX_UNKNOWNS = 1_000_000
-_SCALING_DRAWS = 256
 
-
-class Density:
-    """A model's prior and likelihood, for rows of coordinates.
-
-    The coordinates are each latent site's unbounded form, shifted and scaled so that the prior
-    is roughly standard. Engines therefore behave alike in any units. Discrete sites are summed out
-    where they can be and continuous ones remain. Otherwise each entry is a coordinate too, which
-    is rounded, so that the density is flat across the cell of each whole number.
-    """
+class Density(Coordinates):
+    """A model's prior and likelihood, for rows of coordinates."""
 
     def __init__(self, program: Program, key: Key, compiler: Compiler | None = None) -> None:
+        super().__init__(program, key)
         self.compiler: Compiler | None = None
         # A few of the points that were scored last.
         self.latest: Tensor | None = None
-        self.program, self.placement = program, program.context.placement
-        latent, discrete = program.names("latent"), discrete_names(program)
-        if not latent:
-            raise ModelError(
-                "The model has nothing to infer: none of its sample sites is unobserved. "
-                "For maximum likelihood, sample each unknown from dist.Flat() and use method='map'."
-            )
-        self.summation = Summation.find(program, key) if len(discrete) < len(latent) else None
-        self.rounded = [] if self.summation else discrete
-        self.layout = free_layout(
-            program, [n for n in latent if n in self.rounded or n not in discrete]
-        )
-        self.size = self.layout.size
-        if self.size > MAX_UNKNOWNS:
-            raise ModelError(
-                f"The model has {self.size:,} unknowns; the limit is {MAX_UNKNOWNS:,}."
-            )
-        flags = torch.tensor(
-            [name in self.rounded for name in self.layout.shapes], device=self.placement.device
-        )
-        self.is_rounded = flags.repeat_interleave(
-            torch.tensor(self.layout.sizes, device=flags.device)
-        )
         self.recorded = program.names("latent", "deterministic")
         self.room = program.room(self.recorded)
         self.proper = all(s.distribution.proper for s in program.sites.values() if s.distribution)
         # Evaluations, and those that failed. On the device, so that counting never waits for it.
         self.tally = torch.zeros(2, dtype=torch.int64, device=self.placement.device)
-
-        free = self._draw_free(_SCALING_DRAWS if self.size < 10_000 else 16, key.child("scaling"))
-        free = torch.where(free.isfinite(), free, math.nan)
-        self.centre = free.nanmedian(0).values.nan_to_num(0.0)
-        spread = (free - self.centre).abs().nanmedian(0).values / 0.6745
-        self.spread = torch.where(spread > 0, spread, 1.0)
         self._log_spread = self.spread.log().sum()
+        # One row of the unbounded form of the params that do not keep their initial values.
+        self.params: Rows = {}
 
         # A term of the sites' unbounded forms that is added to the likelihood.
         self.correction: Callable[[Rows], Tensor] | None = None
@@ -82,7 +47,7 @@ class Density:
         # Whether many draws cost little more than one.
         self.batched = self.executor.mode != "single" and not program.context.costly
         if program.context.gaps_in_data:
-            self._fill_gaps_if_unseen(self.standardise(free[:16]))
+            self._fill_gaps_if_unseen(self.draw_prior(16, key.child("gaps")))
         # Last, once the function that it will see is settled.
         self.compiler = compiler if self.batched else None
 
@@ -112,6 +77,12 @@ class Density:
         other.tally, other.compiler = torch.zeros_like(self.tally), None
         return other
 
+    def given(self, params: Rows) -> "Density":
+        """With the model's params at one row of their unbounded forms."""
+        other = copy.copy(self)
+        other.params = params
+        return other
+
     def in_own_units(self) -> "Density":
         """The density of the sites' values, with no Jacobians, whose peak is the usual MAP."""
         other = self._with(jacobians=False)
@@ -127,54 +98,16 @@ class Density:
     def require_room(self, draws: int) -> None:
         self.program.require_room(self.recorded, draws)
 
-    def draw_prior(self, count: int, key: Key) -> Tensor:
-        return self.standardise(self._draw_free(count, key))
+    def unpack(self, points: Tensor) -> dict[str, Tensor]:
+        """The unbounded form of each site and each learned param, for each row."""
+        return self.layout.unpack(self.free(points)) | repeated(self.params, len(points))
 
-    def _draw_free(self, count: int, key: Key) -> Tensor:
-        generator = key.generator(self.placement.device)
-        names = list(self.layout.shapes)
-
-        def draw(_: Rows) -> Rows:
-            sites = self.program.run(generator=generator, stop_after=names[-1]).sites
-            return {
-                name: transforms.unconstrain(sites[name].value, sites[name].support)
-                for name in names
-            }
-
-        rows = self.program.executor.map(draw, {}, count)
-        free = torch.full((count, self.size), math.nan, **self.placement.options)
-        free = self.layout.pack(rows, free) if rows else free
-        if self.rounded:
-            within = torch.rand(free.shape, generator=generator, **self.placement.options) - 0.5
-            free = free + within * self.is_rounded
-        return free
-
-    def standardise(self, free: Tensor) -> Tensor:
-        return (free - self.centre) / self.spread
-
-    def free(self, points: Tensor) -> Tensor:
-        """The sites' unbounded forms, side by side."""
-        return torch.addcmul(self.centre, self.spread, points)
-
-    def as_reported(self, points: Tensor) -> Tensor:
-        """For diagnostics: `points` with whole numbers in place of positions within their cells."""
-        return (
-            torch.where(self.is_rounded, self.free(points).round(), points)
-            if self.rounded
-            else points
-        )
-
-    def unpack(self, points: Tensor, params: Rows | None = None) -> dict[str, Tensor]:
-        """The unbounded form of each site, beside that of any `params`."""
-        return {**self.layout.unpack(self.free(points)), **(params or {})}
-
-    def log_terms(self, points: Tensor, params: Rows | None = None) -> tuple[Tensor, Tensor]:
+    def log_terms(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The log prior and log likelihood of each row; both minus infinity where it fails."""
         self.latest = points[:4]
         rows = self._once_each(
             lambda free, count: self.executor.map(self._split_terms, free, count, self.compiler),
             points,
-            params,
         )
         if not rows:
             rows = dict.fromkeys(("prior", "likelihood"), points.new_full((len(points),), math.nan))
@@ -182,8 +115,8 @@ class Density:
         prior = torch.where(valid, rows["prior"] + self._log_spread, -math.inf)
         return prior, torch.where(valid, rows["likelihood"], -math.inf)
 
-    def log_density(self, points: Tensor, params: Rows | None = None) -> Tensor:
-        return torch.add(*self.log_terms(points, params))
+    def log_density(self, points: Tensor) -> Tensor:
+        return torch.add(*self.log_terms(points))
 
     def gradient(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The log density and its gradient. A row that fails has minus infinity and zeros."""
@@ -193,7 +126,7 @@ class Density:
     def gradient_with_params(self, points: Tensor, params: Rows) -> tuple[Tensor, Tensor, Rows]:
         """As `gradient`, given the unbounded form of the model's params for each row."""
         self.latest = points[:4]
-        log_density, slopes = self.slopes(self.unpack(points, params), len(points))
+        log_density, slopes = self.slopes({**self.unpack(points), **params}, len(points))
         gradient = self.layout.pack(slopes, points) * self.spread
         valid = self.count_failures(log_density + gradient.sum(1))
         return (
@@ -251,18 +184,14 @@ class Density:
         self.tally[1] += (log_density.isnan() if self.rounded else ~valid).sum()
         return valid
 
-    def values(self, points: Tensor, key: Key, params: Rows | None = None) -> Rows:
+    def values(self, points: Tensor, key: Key) -> Rows:
         """The latent and deterministic sites for each row, as the model sees them."""
-        return self._once_each(
-            lambda free, count: self.complete(free, {}, count, key), points, params
-        )
+        return self._once_each(lambda free, count: self.complete(free, {}, count, key), points)
 
-    def _once_each(
-        self, function: Callable[[Rows, int], Rows], points: Tensor, params: Rows | None
-    ) -> Rows:
+    def _once_each(self, function: Callable[[Rows, int], Rows], points: Tensor) -> Rows:
         """`function` of the rows. A discrete model that runs draw by draw skips the repeats."""
         if self.batched or len(self.rounded) < len(self.layout.shapes):
-            return function(self.unpack(points, params), len(points))
+            return function(self.unpack(points), len(points))
         states, index = self.free(points).round().unique(dim=0, return_inverse=True)
         rows = function(self.layout.unpack(states), len(states))
         return {name: value[index] for name, value in rows.items()}
@@ -291,9 +220,3 @@ class Density:
                 return drawn
             inputs |= drawn
         return self.program.collect(self.recorded, run_row, inputs, count)
-
-
-def free_layout(program: Program, names: list[str]) -> Layout:
-    """The shapes of the unbounded forms of these sites."""
-    sites = (program.sites[name] for name in names)
-    return Layout({s.name: transforms.free_shape(tuple(s.value.shape), s.support) for s in sites})

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from mizzle.dist import transforms
-from mizzle.dist.base import Noise, Shape
+from mizzle.dist.base import Shape
+from mizzle.dist.noise import Noise
 from mizzle.errors import ModelError
 from mizzle.execution.batching import Rows, finite_or_rejected
 from mizzle.execution.random import Key

@@ -2,21 +2,22 @@
 
 import difflib
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import pandas as pd
 import xarray as xr
 from torch import Tensor
 
-from mizzle.dist.base import Distribution
+from mizzle.dist.base import Distribution, require_distribution
 from mizzle.errors import ModelError, choices, listing
 from mizzle.execution.batching import is_blow_up
 from mizzle.execution.guard import Guard
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import Value, as_tensor
 from mizzle.io.names import find_name
-from mizzle.program.run import CURRENT_RUN, Context, Run
+from mizzle.program.run import CURRENT_RUN, Context, Run, require_model
 from mizzle.program.site import Statement
 from mizzle.program.tracing import BRANCH_TRACES
 
@@ -27,9 +28,8 @@ class _Handled:
     """A model whose `sample` statements pass through `change` before they take effect."""
 
     def __init__(self, model: Any, replacements: Mapping[Any, Any]) -> None:
-        if not callable(model):
-            raise ModelError(f"A model is a function, not {model!r}. Pass it without calling it.")
-        self.model = model
+        # Under this name, `inspect` finds the model's arguments.
+        self.__wrapped__ = model
         self.replacements = dict(replacements)
         self._checked = False
 
@@ -59,7 +59,7 @@ class _Handled:
 
         run.handlers.append(handler)
         try:
-            return self.model(*args, **kwargs)
+            return self.__wrapped__(*args, **kwargs)
         finally:
             run.handlers.pop()
 
@@ -130,10 +130,17 @@ class _WithPriors(_Handled):
         statement.distribution = replacement.map_parameters(repeat) if shape else replacement
 
 
-def condition(model: Any, data: Mapping[str, Value] | xr.Dataset) -> _Handled:
-    """`model` with the sites that `data` names observed at the values there."""
-    if isinstance(data, xr.Dataset):
-        return _ConditionedOnDataset(model, {str(name): data[name] for name in data.data_vars})
+def condition(
+    model: Callable[..., Any], data: Mapping[str, Value] | xr.Dataset | pd.DataFrame
+) -> Callable[..., Any]:
+    """`model` with the sites that `data` names observed at the values there.
+
+    Each key of a mapping must be a site. A Dataset or a DataFrame may hold other variables too.
+    The new model takes the same arguments as the old.
+    """
+    require_model(model)
+    if isinstance(data, xr.Dataset | pd.DataFrame):
+        return _ConditionedOnDataset(model, {str(name): data[name] for name in data})
     if not isinstance(data, Mapping):
         raise ModelError(
             "condition takes a Dataset or a mapping from site name to value, as in "
@@ -142,9 +149,14 @@ def condition(model: Any, data: Mapping[str, Value] | xr.Dataset) -> _Handled:
     return _Conditioned(model, data)
 
 
-def with_priors(model: Any, priors: Mapping[str, Distribution]) -> _Handled:
-    """`model` with other distributions at the sites that `priors` names."""
+def with_priors(
+    model: Callable[..., Any], priors: Mapping[str, Distribution]
+) -> Callable[..., Any]:
+    """`model` with other distributions at the sites that `priors` names.
+
+    A site keeps its shape, dims and units, so one scalar prior can serve a whole array.
+    """
+    require_model(model)
     for name, prior in priors.items():
-        if not isinstance(prior, Distribution):
-            raise ModelError(f"The prior for {name!r} must come from mizzle.dist, not {prior!r}.")
+        require_distribution(prior, f"The prior of {name!r}")
     return _WithPriors(model, priors)

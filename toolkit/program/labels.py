@@ -1,7 +1,7 @@
 """Named dimensions, and matching DataArrays to them by label."""
 
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -16,7 +16,6 @@ from mizzle.execution.tensors import as_floats
 from mizzle.io.matching import are_means, match_labels, with_dimensions
 
 Dims: TypeAlias = str | Sequence[str] | Mapping[str, Any]
-RESERVED_NAMES = ("chain", "draw")
 
 logger = logging.getLogger(__name__)
 
@@ -81,8 +80,13 @@ class Axes:
 
     def declare(self, dims: Dims, owner: str) -> tuple[str, ...]:
         """Record the sizes and coordinates in a site's `dims`, and return their names."""
-        names = (dims,) if isinstance(dims, str) else tuple(dims)
+        names = tuple(dims) if isinstance(dims, Iterable) and not isinstance(dims, str) else (dims,)
         for name in names:
+            if not isinstance(name, str):
+                raise ModelError(
+                    f"{owner} has dims without names. Give each axis a name and its size or "
+                    "coordinates, as in dims={'station': 8}."
+                )
             check_name(name, f"A dimension of {owner}")
         self.usual_order(names)
         if len(set(names)) < len(names):
@@ -93,12 +97,15 @@ class Axes:
         return names
 
     def _declare(self, name: str, labels: Any, owner: str) -> None:
-        if isinstance(labels, int | np.integer):
+        if isinstance(labels, int | np.integer) and labels >= 0:
             self.require_size(name, int(labels), owner)
             return
         values = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
         if values.ndim != 1:
-            raise ModelError(f"{owner} must give dimension {name!r} a size or 1-D coordinates.")
+            raise ModelError(
+                f"{owner} must give dimension {name!r} a size, as a whole number, or 1-D "
+                "coordinates."
+            )
         self.require_size(name, len(values), owner)
         index, known = pd.Index(values), self.known[name].index
         if known is None:
@@ -222,15 +229,14 @@ def _storable_attribute(value: object) -> object:
     return value if isinstance(value, str) or np.asarray(value).dtype.kind in "fiu" else str(value)
 
 
-def check_name(name: object, what: str) -> None:
+def check_name(name: str, what: str) -> None:
     """Refuse now a name that a result file could not hold after the fit."""
     if (
-        not isinstance(name, str)
-        or not name.isprintable()
+        not name.isprintable()
         or not (name[:1].isalnum() or name[:1] == "_")
         or name.endswith(" ")
         or "/" in name
-        or name in RESERVED_NAMES
+        or name in ("chain", "draw")
     ):
         raise ModelError(
             f"{what} is called {name!r}. A name is text that starts with a letter, a digit or '_', "

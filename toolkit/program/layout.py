@@ -44,3 +44,8 @@ class Layout:
         """The site that a column belongs to."""
         ends = torch.tensor(self.sizes, device="cpu").cumsum(0)
         return list(self.shapes)[int((ends <= column).sum())]
+
+
+def repeated(row: Rows, count: int) -> dict[str, Tensor]:
+    """`count` rows from one, with no copy."""
+    return {name: value.expand(count, *value.shape[1:]) for name, value in row.items()}

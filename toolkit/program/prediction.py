@@ -2,17 +2,18 @@
 
 import logging
 
+import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
-from mizzle.errors import DataError, ModelError, SettingsError, listing
+from mizzle.errors import ModelError, SettingsError, listing
 from mizzle.execution.batching import Rows
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import Placement, as_tensor
 from mizzle.io.storage import provenance
 from mizzle.io.units import convert
-from mizzle.program.results import check_names, observed_data, to_dataset
+from mizzle.program.results import check_names, observed_data, require_fit, to_dataset
 from mizzle.program.run import Context, Model, Run
 from mizzle.program.tracing import Program
 
@@ -34,9 +35,15 @@ def predict(
     Without `fit`, the groups `prior` and `prior_predictive` hold `draws` draws (1,000 by default)
     of the unobserved and the observed sites. With one, the result is `fit` plus the group
     `posterior_predictive`: each site that the posterior does not fix, for each of its draws or
-    for about `draws` of them. `model` may differ from the fitted one, to predict at new inputs.
+    for at most `draws` of them. A point estimate is used `draws` times. `model` may differ from
+    the fitted one, to predict at new inputs. `seed`, `device`, `dtype` and `memory` are as for
+    `mz.infer`.
     """
-    if draws is not None and (not isinstance(draws, int) or draws < 1):
+    if isinstance(model, xr.DataTree):
+        raise ModelError("The model comes first and the fit second: mz.predict(model, fit).")
+    if fit is not None:
+        require_fit(fit, "predict")
+    if draws is not None and (not isinstance(draws, int | np.integer) or draws < 1):
         raise SettingsError(f"draws must be a positive whole number, not {draws!r}.")
     key, placement = Key.from_seed(seed), Placement.parse(dtype, device)
     program = Program.inspect(model, Context(placement), key, memory)
@@ -44,13 +51,14 @@ def predict(
     if fit is None:
         return _from_prior(program, draws or 1000, key)
 
-    if "posterior" not in getattr(fit, "children", ()):
-        raise DataError("fit must be a result of mz.infer, with a group 'posterior'.")
     posterior = fit["posterior"].to_dataset()
-    if draws is not None:
-        posterior = posterior.thin(
-            draw=max(1, posterior.sizes["chain"] * posterior.sizes["draw"] // draws)
-        )
+    if draws is not None and fit.attrs.get("point_estimate"):
+        posterior = posterior.isel(draw=np.zeros(draws, int)).assign_coords(draw=np.arange(draws))
+    elif draws is not None:
+        posterior = posterior.isel(chain=slice(draws))
+        length = posterior.sizes["draw"]
+        each = min(length, draws // posterior.sizes["chain"])
+        posterior = posterior.isel(draw=np.arange(each) * length // each)
     shape = (posterior.sizes["chain"], posterior.sizes["draw"])
     given = {
         name: _posterior_rows(program, posterior[name], ["chain", "draw"]).flatten(0, 1)
@@ -97,7 +105,8 @@ def _from_prior(program: Program, draws: int, key: Key) -> xr.DataTree:
     return xr.DataTree.from_dict(groups)
 
 
-def _draw(program: Program, names: list[str], given: Rows, count: int, key: Key) -> Rows:
+def draw_sites(program: Program, names: list[str], given: Rows, count: int, key: Key) -> Rows:
+    """The sites `names`, in the model's order, from runs that draw all but the `given` ones."""
     generator = key.child("predict").generator(program.context.placement.device)
 
     def run_row(row: Rows) -> Run:
@@ -105,12 +114,16 @@ def _draw(program: Program, names: list[str], given: Rows, count: int, key: Key)
             values=row, generator=generator, redraw_observed=True, stop_after=names[-1]
         )
 
+    return program.collect(names, run_row, given, count)
+
+
+def _draw(program: Program, names: list[str], given: Rows, count: int, key: Key) -> Rows:
     for name in names:
         distribution = program.sites[name].distribution
         if distribution is not None and not distribution.proper:
             raise ModelError(f"Site {name!r} has a flat prior, which cannot be drawn from.")
     program.warn_if_slow()
-    values = program.collect(names, run_row, given, count)
+    values = draw_sites(program, names, given, count, key)
     for name, value in values.items():
         # An entry that is NaN in every draw is a gap in the inputs, not a failed run.
         bad = ~value.reshape(count, -1).isfinite()

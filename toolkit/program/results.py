@@ -1,13 +1,15 @@
 """Turning batched site values into labelled datasets."""
 
+import os
 from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
 
-from mizzle.errors import ModelError
+from mizzle.errors import DataError, ModelError
 from mizzle.execution.batching import Rows
+from mizzle.program.layout import repeated
 from mizzle.program.run import Run
 from mizzle.program.tracing import Program
 
@@ -39,17 +41,24 @@ def pointwise_log_likelihood(
     program: Program, values: Rows, shape: tuple[int, int], params: Rows
 ) -> xr.Dataset:
     """The log density of each observation for each draw; zero where it is missing."""
-    names, free = program.names("observed"), {name: value[0] for name, value in params.items()}
+    names = program.names("observed")
     if not names:
         raise ModelError("The model observes no site, so it has no pointwise log likelihood.")
-    latent = {name: values[name] for name in program.names("latent")}
+    count = shape[0] * shape[1]
+    given = {name: values[name] for name in program.names("latent")} | repeated(params, count)
 
     def run_row(row: Rows) -> Run:
-        return program.run(free=free, values=row, fixed=True, score=True)
+        return program.run(values=row, fixed=True, score=True)
 
     with torch.no_grad():
-        scores = program.collect(names, run_row, latent, shape[0] * shape[1], "log_prob")
+        scores = program.collect(names, run_row, given, count, "log_prob")
     return to_dataset(program, scores, shape).drop_attrs()
+
+
+def require_fit(fit: object, caller: str) -> None:
+    if "posterior" not in getattr(fit, "children", ()):
+        hint = " Open a file with mz.load first." if isinstance(fit, str | os.PathLike) else ""
+        raise DataError(f"{caller} takes a result of mz.infer, with a group 'posterior'.{hint}")
 
 
 def check_names(program: Program) -> None:

@@ -16,7 +16,7 @@ from mizzle.dist.missing import Missing
 from mizzle.errors import ModelError
 from mizzle.execution.tensors import Placement, Value, as_tensor, setting
 from mizzle.execution.workers import Workers
-from mizzle.program.labels import Axes, Dims, Subset, check_name
+from mizzle.program.labels import Axes, Dims, Subset
 from mizzle.program.site import (
     Observed,
     Site,
@@ -154,7 +154,10 @@ class Run:
         elif name in self.values:
             value = distribution.as_drawn(self.values[name])
         elif self.fixed:
-            raise changing_structure(name)
+            raise ModelError(
+                f"Site {name!r} is in a branch of the model that prior draws too seldom reach. "
+                "Sample it before the branch, and use its value only where it matters."
+            )
         else:
             return distribution.draw(shape, self.generator)
         if value.shape != shape:
@@ -192,7 +195,6 @@ class Run:
         return replace(site, dims=names, value=value)
 
     def record(self, site: Site) -> Site:
-        check_name(site.name, "A site")
         if site.name in self.sites:
             raise ModelError(
                 f"The model uses the name {site.name!r} twice. Give each site its own name, or "
@@ -212,8 +214,11 @@ def current_run() -> Run:
     return CURRENT_RUN.get() or Run()
 
 
-def changing_structure(name: str) -> ModelError:
-    return ModelError(
-        f"Site {name!r} is in a branch of the model that prior draws too seldom reach. Sample it "
-        "before the branch, and use its value only where it matters."
-    )
+def require_model(model: object) -> None:
+    if not callable(model):
+        advice = (
+            "mz.trajectory_model or mz.statistics_model makes one of it."
+            if hasattr(model, "step")
+            else "Pass it without calling it, and bind its arguments with functools.partial."
+        )
+        raise ModelError(f"A model is a function, not a {type(model).__name__}. {advice}")

@@ -1,5 +1,6 @@
 """Looking inside a model: one recorded run, and what follows from it for batched runs."""
 
+import inspect
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -9,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mizzle.errors import MizzleError, ModelError, SettingsError, choices
+from mizzle.errors import ModelError, SettingsError, choices
 from mizzle.execution.batching import Executor, OneDraw, Rows, is_blow_up
 from mizzle.execution.guard import Guard, users_line
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import Value, as_tensor
 from mizzle.program.labels import Subset
-from mizzle.program.run import ANY_SITE, Context, Model, Run
+from mizzle.program.run import ANY_SITE, Context, Model, Run, require_model
 from mizzle.program.site import Site, Statement
 
 MAX_RESULT_BYTES = 8 * 2**30
@@ -32,7 +33,8 @@ def trace(
 ) -> dict[str, Site]:
     """Run `model` once, and return its sites in order, each with its value and log density.
 
-    Sites that `values` does not name are drawn from their priors.
+    Sites that `values` does not name are drawn from their priors, by `seed`. Each has a `kind`
+    (latent, observed, param, factor or deterministic), a `value`, `dims`, `units` and `log_prob`.
     """
     context = Context()
     given = {name: as_tensor(value, context.placement) for name, value in (values or {}).items()}
@@ -52,10 +54,13 @@ def unwrap_builder(function: Model) -> Any:
 
 
 def run_once(model: Model, run: Run) -> dict[str, Site]:
-    if not callable(model):
-        raise ModelError(f"A model is a function, not {model!r}. Pass it without calling it.")
-    with Guard(run.context.placement, lenient=True):
-        run.execute(model)
+    require_model(model)
+    try:
+        with Guard(run.context.placement, lenient=True):
+            run.execute(model)
+    except TypeError:
+        _require_no_arguments(model)
+        raise
     return {
         name: replace(
             site,
@@ -64,6 +69,18 @@ def run_once(model: Model, run: Run) -> dict[str, Site]:
         )
         for name, site in run.sites.items()
     }
+
+
+def _require_no_arguments(model: Model) -> None:
+    try:
+        inspect.signature(model).bind()
+    except TypeError as error:
+        raise ModelError(
+            f"The model is run with no arguments, and is {error}. Bind them first, as in "
+            "functools.partial(model, x)."
+        ) from None
+    except ValueError:
+        pass  # It has no signature, or has been given too much, which its own error says.
 
 
 def total(terms: Iterable[Tensor | None]) -> Tensor:
@@ -91,6 +108,8 @@ class Program:
 
     @classmethod
     def inspect(cls, model: Model, context: Context, key: Key, memory: int | None) -> "Program":
+        if memory is not None and not (isinstance(memory, int | float) and memory > 0):
+            raise SettingsError(f"memory is a number of bytes, such as 2**30, not {memory!r}.")
         generator = key.child("inspect").generator(context.placement.device)
         sites = whole_run(model, context, generator)
         if not sites:
@@ -196,17 +215,14 @@ class Program:
 @torch.no_grad()
 def whole_run(model: Model, context: Context, generator: torch.Generator) -> dict[str, Site]:
     """The sites of a run from the prior, passing over draws for which the model blows up."""
-    for attempt in range(1, _TRIES + 1):
+    for _ in range(_TRIES):
         try:
             return run_once(model, Run(context, generator, score=True))
-        except MizzleError:
-            raise
         except Exception as error:
             if not is_blow_up(error):
                 raise
-            if attempt == _TRIES:
-                raise ModelError(
-                    f"The model failed for all of {_TRIES} draws from its prior, last at "
-                    f"{users_line(error)}: {error}"
-                ) from error
-    raise AssertionError
+            last = error
+    raise ModelError(
+        f"The model failed for all of {_TRIES} draws from its prior, last at "
+        f"{users_line(last)}: {last}"
+    ) from last

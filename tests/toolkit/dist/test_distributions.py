@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import stats
 
 import mizzle as mz
@@ -31,6 +29,11 @@ SCALARS = {
     "Cauchy": (lambda a: dist.Cauchy(1.0, 2 * a), stats.cauchy(1, 2)),
     "HalfCauchy": (lambda a: dist.HalfCauchy(2 * a), stats.halfcauchy(0, 2)),
     "StudentT": (lambda a: dist.StudentT(4 * a, 1.0, 2.0), stats.t(4, 1, 2)),
+    "HalfStudentT": (lambda a: dist.HalfStudentT(a, 2.0), stats.halfcauchy(0, 2)),
+    "GeneralizedPareto bounded": (
+        lambda a: dist.GeneralizedPareto(1.0, 2 * a, -0.3),
+        stats.genpareto(-0.3, 1, 2),
+    ),
     "Laplace": (lambda a: dist.Laplace(1.0, 2 * a), stats.laplace(1, 2)),
     "Gumbel": (lambda a: dist.Gumbel(1.0, 2 * a), stats.gumbel_r(1, 2)),
     "Uniform": (lambda a: dist.Uniform(-1.0, 3 * a), stats.uniform(-1, 4)),
@@ -260,13 +263,13 @@ def test_parameters_may_be_numbers_arrays_tensors_or_dataarrays():
         np.testing.assert_allclose(scores, stats.norm.logpdf(0, [1, 2], 2))
 
 
-@given(st.sampled_from(sorted(ALL)), st.integers(0, 1000))
-def test_unconstraining_round_trips(name, seed):
+@pytest.mark.parametrize("name", ALL)
+def test_unconstraining_round_trips(name):
     build, _ = ALL[name]
     distribution = build(torch.tensor(1.0))
     if distribution.is_discrete and distribution.event_dim:
         return
-    value = distribution.sample(generator=torch.Generator().manual_seed(seed))
+    value = distribution.sample((20,), torch.Generator().manual_seed(0))
     free = transforms.unconstrain(value, distribution.support)
     np.testing.assert_allclose(
         transforms.constrain(free, distribution.support)[0], value, atol=1e-9
