@@ -7,8 +7,6 @@ short work between the loops is done again, and each loop starts from its saved 
 import contextlib
 import logging
 import os
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -20,6 +18,7 @@ from pydantic import Field
 
 from mizzle.errors import DataError, SettingsError
 from mizzle.execution.random import Key
+from mizzle.execution.signals import stopping_on_sigterm
 from mizzle.execution.snapshots import read_snapshot, write_snapshot
 from mizzle.io.storage import check_writable, discard_unfinished
 from mizzle.settings import Settings
@@ -27,7 +26,6 @@ from mizzle.settings import Settings
 S = TypeVar("S")
 # Writing takes at most about this share of a run's time.
 _WRITING_SHARE = 0.05
-_STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 logger = logging.getLogger(__name__)
 
@@ -184,25 +182,3 @@ def _same(ours: Any, saved: Any) -> bool:
         return False
     # NaN marks a probe that failed, perhaps for a passing reason.
     return bool((np.isclose(ours, saved, tolerance, 0) | np.isnan(ours + saved)).all())
-
-
-@contextlib.contextmanager
-def stopping_on_sigterm() -> Iterator[None]:
-    """Let SIGTERM or a hang-up unwind the stack as Ctrl-C does, unless they have handlers."""
-    main = threading.current_thread() is threading.main_thread()
-    ours = [number for number in _STOPS if main and signal.getsignal(number) is signal.SIG_DFL]
-
-    def stop(number: int, _: object) -> None:
-        # Schedulers often send a second, which must not cut the saving short.
-        handle_with(signal.SIG_IGN)
-        raise SystemExit(128 + number)
-
-    def handle_with(handler: Any) -> None:
-        for number in ours:
-            signal.signal(number, handler)
-
-    handle_with(stop)
-    try:
-        yield
-    finally:
-        handle_with(signal.SIG_DFL)

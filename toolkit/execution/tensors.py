@@ -79,7 +79,11 @@ def as_tensor(value: Value, placement: Placement | None = None) -> Tensor:
         return torch.scalar_tensor(value, dtype=placement.dtype, device=placement.device)
     if isinstance(value, list | tuple) and holds_tensor(value):
         return torch.stack([as_tensor(item, placement) for item in value])
-    return torch.from_numpy(as_floats(value)).to(**placement.options)
+    array = as_floats(value)
+    # Or a `Guard` would see the tracer's own work on the host's copy, and move that to the device.
+    with torch._C.DisableTorchFunction():
+        on_host = torch.from_numpy(array)
+    return on_host.to(**placement.options)
 
 
 def as_floats(value: Any) -> NDArray[np.float64]:

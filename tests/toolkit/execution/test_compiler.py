@@ -8,7 +8,10 @@ import mizzle as mz
 from mizzle import dist
 from mizzle.execution import compiler as seam
 from mizzle.execution.compiler import Compiler
+from mizzle.execution.batching import Executor
 from mizzle.execution.cost import Cost
+from mizzle.execution.graphs import traced
+from mizzle.execution.tensors import Placement
 
 SEEN = np.array([0.9, np.nan, 0.35, 0.2])
 
@@ -100,3 +103,14 @@ def test_what_a_trace_would_freeze_is_never_replayed(function, without_a_compile
             "f", lambda rows, _: {"y": function(rows["x"])}, Cost(1, 8), {"x": x}, 3
         )
         assert found["y"].equal(function(x))
+
+
+def test_a_model_with_numpy_arrays_is_traced_on_another_device_than_the_host():
+    def one_draw(row):
+        return {"y": (row["x"].exp() * np.arange(3.0)).sum()}
+
+    placement = Placement(torch.float64, torch.device("meta"))
+    x = torch.ones(4, **placement.options)
+    executor = Executor.plan(one_draw, {"x": x[:2]}, placement)
+    (y,) = traced(lambda x: [executor.rows(one_draw, {"x": x}, 4)["y"]], [x])(x)
+    assert (executor.mode, y.shape, y.device.type) == ("lenient", (4,), "meta")

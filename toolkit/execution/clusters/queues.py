@@ -23,7 +23,7 @@ from distributed import Client
 from distributed.utils import get_ip_interface
 
 from mizzle.errors import listing
-from mizzle.execution.checkpoints import stopping_on_sigterm
+from mizzle.execution.signals import stopping_on_sigterm
 from mizzle.execution.clusters.keeper import (
     NODE_PROGRAM,
     Keeper,
