@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +29,8 @@ _DISPERSION = 1.5
 # experiments give 0.75 for very noisy frames and 0.9 for clean ones.
 _RESPONSE = 0.8
 _FEWEST_FOR_SCATTER, _MOST_FOR_SCATTER = 3, 24
+# From one interval to the next: the correlation of errors that last, and the least of all errors.
+_LASTING, _MOST_CANCELLING = 0.7, -0.3
 
 
 class Quadratic(NamedTuple):
@@ -157,17 +160,23 @@ def _scatter(strengths: Tensor, left: Tensor, typical: float) -> tuple[float, fl
 
 
 def _carry_over(residuals: Tensor) -> float:
-    """The variance of a mean of these rows, over what it would be were they independent."""
+    """The variance of a mean of these rows, over what it would be were they independent.
+
+    A frame's noise enters two intervals with opposite signs, and hides at one lag what lasts for
+    many, such as a growing cell. So the lasting part is found from how rows further apart differ.
+    """
     count = len(residuals)
-    if count < 2 * _FEWEST_FOR_SCATTER:
+    if count <= _FEWEST_FOR_SCATTER:
         return 1.0
-    lagged = float((residuals[1:] * residuals[:-1]).mean() / residuals.square().mean())
-    # Taking out their mean has lowered the correlation.
-    correlation = min((lagged * count + 1) / (count - 3 * (lagged > 0)), 0.9)
-    if correlation < 0:
-        # A frame's noise enters two intervals with opposite signs.
-        return 1 + 2 * max(correlation, -0.3) * (1 - 1 / count)
-    return 1 + 2 * sum((1 - lag / count) * correlation**lag for lag in range(1, count))
+    lags = np.arange(1, count)
+    squares = [float((residuals[lag:] - residuals[:-lag]).square().sum()) for lag in lags]
+    pairs, kept = count - lags, _LASTING**lags
+    # Half the mean square difference, as a share of the rows' own variance.
+    apart = np.array(squares) / pairs * (count - 1) / (2 * float(residuals.square().sum()))
+    lasting = max(-np.polyfit(kept[1:], apart[1:], 1, w=np.sqrt(pairs[1:]))[0], 0.0)
+    whole = np.average((apart + lasting * kept)[1:], weights=pairs[1:])
+    adjacent = max(whole - apart[0], _MOST_CANCELLING * whole)
+    return float(whole + 2 * (adjacent * pairs[0] + lasting * kept[1:] @ pairs[1:]) / count)
 
 
 def prior_covariance(
