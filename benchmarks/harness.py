@@ -3,6 +3,7 @@
 Peers import it in their own environments, so it needs only Python 3.10's library, on Linux.
 """
 
+import contextlib
 import ctypes
 import importlib
 import math
@@ -19,7 +20,11 @@ from pathlib import Path
 
 PEERS = Path(os.environ.get("MIZZLE_PEERS", Path(__file__).parents[1] / ".venv-peers")).absolute()
 MIZZLE = Path(sys.executable).with_name("mizzle")
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+ONE_THREAD = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
+    "OPENCV_FOR_THREADS_NUM": "1",
+    "XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false",
+}
 
 
 class NotInstalledError(Exception):
@@ -38,19 +43,21 @@ class Cost:
 
 
 def timed(function, repeats=1, within=math.inf):
-    """The function's result, and its least seconds in `repeats` calls, or in `within` seconds.
+    """The function's result, and its least seconds in `repeats` calls, or `within` of CPU time.
 
     The memory is the most that the first call added to what the process held.
     """
     # Freed memory that the process still holds would hide what the call needs.
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    held, costs = _peak_megabytes(), []
-    while len(costs) < repeats and sum(cost.wall for cost in costs) < within:
+    # A sandbox may refuse to reset the peak, and the memory is then a lower bound.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+    held, costs = _own_peak(), []
+    while len(costs) < repeats and sum(cost.cpu for cost in costs) < within:
         result, wall, cpu = None, time.perf_counter(), _cpu_seconds()
         result = function()
         wall, cpu = time.perf_counter() - wall, _cpu_seconds() - cpu
-        costs.append(Cost(wall, cpu, _peak_megabytes() - held))
+        costs.append(Cost(wall, cpu, max(0.0, _own_peak() - held)))
     wall, cpu = min(cost.wall for cost in costs), min(cost.cpu for cost in costs)
     return result, Cost(wall, cpu, costs[0].megabytes)
 
@@ -59,8 +66,19 @@ def _cpu_seconds():
     return time.process_time() + sum(os.times()[2:4])
 
 
-def _peak_megabytes():
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+def peak_megabytes():
+    """The most that this process has held since the last `timed` began."""
+    return _status("VmHWM")
+
+
+def _own_peak():
+    # Without the pages of libraries, which come in as their code is first used.
+    return peak_megabytes() - _status("RssFile")
+
+
+def _status(name):
+    found = re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(found[1]) * 1024 / 1e6 if found else 0.0
 
 
 def process(*command, limit=3600.0, environment=None):
@@ -99,7 +117,7 @@ def peer_python(name):
     return python
 
 
-def peer(name, job, *, repeats=1, within=math.inf, limit=3600.0, environment=None, **inputs):
+def peer(name, job, /, *, repeats=1, within=math.inf, limit=3600.0, environment=None, **inputs):
     """Time a job in the environment `name`, in a new process, and on one thread by default.
 
     `job` is "module:function" in benchmarks/peers. It takes `inputs`, which are plain values and
@@ -142,11 +160,11 @@ def _in_process(python, function, arguments, limit, environment):
         return pickle.loads(path.read_bytes())
 
 
-def figure(value):
-    """A number to about three digits, with no exponent."""
+def figure(value, digits=3):
+    """A number to about so many digits, with no exponent."""
     if not isinstance(value, float) or not math.isfinite(value) or not value:
         return f"{value:,}" if isinstance(value, int) else str(value)
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
 
 
 def print_row(*cells):
