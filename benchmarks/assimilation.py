@@ -1,22 +1,15 @@
 """Data assimilation: the tables of docs/benchmarks/assimilation.md.
 
-python benchmarks/assimilation.py speed PYTHON   # PYTHON has dapper 1.7.1
 python benchmarks/assimilation.py scores [NAME ...]
-python benchmarks/assimilation.py defaults | size | workers
+python benchmarks/assimilation.py speed | defaults | size
 """
 
-import json
-import os
-import resource
-import subprocess
 import sys
-import time
 import warnings
-from pathlib import Path
 
 import numpy as np
 import torch
-import xarray as xr
+from harness import peak_megabytes, peer, print_header, print_row, timed
 
 import mizzle as mz
 from mizzle import assimilation as da
@@ -56,130 +49,90 @@ def scores_over_seeds(setting, method, seeds):
 
 
 def scores(*names):
-    print("| Setting | DAPPER records | Median | Ratio | Range | Diverged |\n" + "|---" * 6 + "|")
+    print_header("Setting", "DAPPER records", "Median", "Ratio", "Range", "Diverged")
     for name in names or PUBLISHED:
         setting, method, recorded = PUBLISHED[name]
         errors, diverged = np.array([*scores_over_seeds(setting, method, 10)]).T
-        print(
-            f"| {name} | {recorded:.2f} | {np.median(errors):.3f} | "
-            f"{np.median(errors) / recorded:.2f} | {errors.min():.3f} to {errors.max():.3f} | "
-            f"{diverged.sum():.0f} |",
-            flush=True,
-        )
+        median, ends = np.median(errors), f"{errors.min():.3f} to {errors.max():.3f}"
+        ratio = f"{median / recorded:.2f}"
+        print_row(name, f"{recorded:.2f}", median, ratio, ends, int(diverged.sum()))
 
 
 def defaults():
-    print("| Method | Median | Worst | Diverged |\n" + "|---" * 4 + "|")
+    print_header("Method", "Median", "Worst", "Diverged")
     for label, method in (('"etkf", members=24', da.ETKF(members=24)), ("None given", da.LETKF())):
         errors, diverged = np.array([*scores_over_seeds(EVERY_STEP, method, 20)]).T
-        print(f"| {label} | {np.median(errors):.3f} | {errors.max():.3f} | {diverged.sum():.0f} |")
+        print_row(label, np.median(errors), errors.max(), int(diverged.sum()))
 
 
 def observed_ring(size, cycles):
-    """A model, noisy observations of all its sites, and its state one step before them."""
+    """A model, noisy observations of all its sites, and its run from one step before them."""
     model, rng = Lorenz96(size), np.random.default_rng(0)
     # Tiles of one ring, nudged apart, spare a long spin-up of a large one.
     tile = mz.simulate(Lorenz96(), [0.0], spin_up=10, seed=0)["x"][0].to_numpy()
     start = np.tile(tile, size // 40) + 0.1 * rng.normal(size=size)
     truth = mz.simulate(model, 0.05 * np.arange(cycles + 1), {"x": start})["x"]
     observed = truth[1:] + rng.normal(size=(cycles, size))
-    return model, observed, xr.Dataset({"x": truth[0]})
+    return model, observed, truth
 
 
-def cycle_seconds(
-    method, size, members, inflation, cycles, *, twin=False, clock=time.process_time, **options
-):
+def cycle_seconds(method, size, members, inflation, cycles, *, twin=False, clock="cpu", **options):
     """Of the whole call, with its set-up, diagnostics and result."""
-    model, observed, initial = observed_ring(size, cycles)
+    model, observed, truth = observed_ring(size, cycles)
     options = {"half_width": 7.3} | options if method == "letkf" else options
-    start = clock()
-    da.assimilate(
-        model,
-        da.Twin(cycles=cycles) if twin else observed,
-        method,
-        error=1.0,
-        initial=initial,
-        spread=0.3,
-        members=members,
-        inflation=inflation,
-        rotate=True,
-        # One on which the ETKF's setting does not diverge.
-        seed=1,
-        **options,
+    options |= {"members": members, "inflation": inflation, "rotate": True}
+    # A seed on which the ETKF's setting does not diverge.
+    options |= {"error": 1.0, "initial": truth[0].to_dataset(), "spread": 0.3, "seed": 1}
+    observations = da.Twin(cycles=cycles) if twin else observed
+    _, cost = timed(lambda: da.assimilate(model, observations, method, **options))
+    return getattr(cost, clock) / cycles
+
+
+def dapper_seconds(method, size, members, inflation, cycles, *, lean):
+    cycles = min(cycles, 300 if size == 40 else 3)
+    _, observed, truth = observed_ring(size, cycles)
+    settings = {"members": members, "inflation": inflation, "rotate": True, "half_width": 7.3}
+    inputs = {"model": "Lorenz96", "dt": 0.05, "steps": 1, "error": 1.0, "spread": 0.3}
+    inputs |= {"truth": truth.values, "observed": observed.values, "guess": truth.values[0]}
+    inputs |= {"method": method, "settings": settings, "lean": lean}
+    return peer("dapper", "dapper_cycles:cycling", **inputs)[1].cpu / cycles
+
+
+def speed():
+    print_header(
+        "Filter", "Size", "Members", "DAPPER", "mizzle, twin", "Ratio", "Lean", "mizzle", "Ratio"
     )
-    return (clock() - start) / cycles
-
-
-def speed(python):
-    script, pipes = Path(__file__).parent / "peers" / "dapper_cycles.py", subprocess.PIPE
-    environment = os.environ | {"MPLBACKEND": "agg", "OMP_NUM_THREADS": "1"}
-    peer = subprocess.Popen([python, script], stdin=pipes, stdout=pipes, text=True, env=environment)
-
-    def theirs(case, lean):
-        cycles = 300 if case["size"] == 40 else 3
-        print(
-            json.dumps(case | {"half_width": 7.3, "lean": lean, "cycles": cycles}),
-            file=peer.stdin,
-            flush=True,
-        )
-        return next(float(line.split()[1]) for line in peer.stdout if line.startswith("result"))
-
-    print("| Filter | Size | Members | DAPPER | mizzle, twin | Ratio | Lean | mizzle | Ratio |")
-    print("|---" * 9 + "|")
     for case in TIMED:
         rounds = [
             [
-                theirs(case, False),
+                dapper_seconds(**case, lean=False),
                 cycle_seconds(**case, twin=True),
-                theirs(case, True),
+                dapper_seconds(**case, lean=True),
                 cycle_seconds(**case),
             ]
             for _ in range(3 if case["size"] == 40 else 2)
         ]
-        cells = [
-            f"{a:.3g} | {b:.3g} | {a / b:.1f}" for a, b in 1e3 * np.min(rounds, 0).reshape(2, 2)
-        ]
-        print(f"| {case['method']} | {case['size']:,} | {case['members']} | {' | '.join(cells)} |")
-    peer.communicate()
+        pairs = 1e3 * np.min(rounds, 0).reshape(2, 2)
+        cells = (cell for a, b in pairs for cell in (a, b, f"{a / b:.1f}"))
+        print_row(case["method"], case["size"], case["members"], *cells)
 
 
 def size():
-    def peak():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-
     counts = (4000, 40_000, 400_000)
     rounds = [[cycle_seconds("letkf", count, 20, 1.04, 5) for count in counts] for _ in range(3)]
     best = np.min(rounds, 0)
-    print("| Variables | Members | Seconds a cycle | Growth | Peak GB |\n" + "|---" * 5 + "|")
+    print_header("Variables", "Members", "Seconds a cycle", "Growth", "Peak GB")
     for index, count in enumerate(counts):
         growth = f"{best[index] / best[index - 1]:.1f}" if index else ""
-        print(f"| {count:,} | 20 | {best[index]:.3g} | {growth} | |", flush=True)
+        print_row(count, 20, best[index], growth, "")
     seconds = cycle_seconds("letkf", 10**6, 40, "adaptive", 2)
-    print(f"| 1,000,000 | 40 | {seconds:.3g} | | {peak():.2f} |")
-
-
-def workers():
-    case = {
-        "size": 8000,
-        "members": 100,
-        "inflation": 1.02,
-        "half_width": 100,
-        "clock": time.perf_counter,
-    }
-    seconds = {0: cycle_seconds("letkf", cycles=8, **case)}
-    for count in (1, 2):
-        with mz.cluster(workers=count) as client:
-            cycle_seconds("letkf", cycles=1, client=client, **case | {"size": 2000})
-            seconds[count] = cycle_seconds("letkf", cycles=8, client=client, **case)
-    print("| Workers | Seconds a cycle | Against one |\n|---|---|---|")
-    for count, own in seconds.items():
-        print(f"| {count or 'None'} | {own:.2f} | {seconds[1] / own:.2f} |")
+    print_row(10**6, 40, seconds, "", peak_megabytes() / 1e3)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", mz.ConvergenceWarning)
-    tables = {table.__name__: table for table in (speed, scores, defaults, size, workers)}
+    tables = {table.__name__: table for table in (speed, scores, defaults, size)}
     if len(sys.argv) < 2 or sys.argv[1] not in tables:
         sys.exit(__doc__)
     tables[sys.argv[1]](*sys.argv[2:])

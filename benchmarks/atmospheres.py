@@ -1,28 +1,23 @@
 """The spectral atmospheres on one thread, beside pyqg. See docs/benchmarks/atmospheres.md."""
 
 import argparse
-import os
-import subprocess
-import tempfile
-import time
-from pathlib import Path
 
 import numpy as np
 import torch
+from harness import peer, print_header, print_row, timed
 
 from mizzle.execution.tensors import Placement
 from mizzle.models import BarotropicVorticity, QuasiGeostrophic
 
-PEER = Path(__file__).parent / "peers" / "pyqg_runs.py"
 DTYPES = (torch.float64, torch.float32)
 REPEATS = 5
 STEPS_A_YEAR = 4380
 
 
-def pyqg(python, *words):
-    command = [python, PEER, *map(str, words)]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    return subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
+def pyqg(model, members, steps, seed=0):
+    """q after each number of steps, and the cost."""
+    q = starts(model, members, seed)["q"].numpy()
+    return peer("pyqg", "pyqg_runs:running", q=q, dt=model.dt, steps=steps)[:2]
 
 
 def ocean(size):
@@ -39,19 +34,21 @@ def milliseconds(model, members, steps, dtype, gradient=False):
     """CPU time for a member and step, with the run's start and end."""
     with Placement.parse(dtype, "cpu").active(), torch.set_grad_enabled(gradient):
         state = {n: v.requires_grad_(gradient) for n, v in starts(model, members).items()}
-        start = time.process_time()
-        end = model.advance(state, {}, 0, steps * model.dt)
-        total = sum(field.square().sum() for field in end.values())
-        if gradient:
-            total.backward()
-        seconds = time.process_time() - start
+
+        def run():
+            end = model.advance(state, {}, 0, steps * model.dt)
+            total = sum(field.square().sum() for field in end.values())
+            if gradient:
+                total.backward()
+            return total
+
+        total, cost = timed(run)
     assert total.isfinite()
-    return 1e3 * seconds / steps / members
+    return 1e3 * cost.cpu / steps / members
 
 
-def timings(python):
-    print("| Grid | Members | pyqg, ms | float64, ms | Ratio | float32, ms | Ratio |")
-    print("|---|---|---|---|---|---|---|")
+def timings():
+    print_header("Grid", "Members", "pyqg, ms", "float64, ms", "Ratio", "float32, ms", "Ratio")
     for size, members, steps in (
         (64, 32, 150),
         (64, 1, 1000),
@@ -61,14 +58,15 @@ def timings(python):
     ):
         model, rounds = ocean(size), []
         for _ in range(REPEATS):
-            theirs = 1e3 * float(pyqg(python, "time", size, model.dt, 6_000_000 // size**2))
+            count = 6_000_000 // size**2
+            theirs = 1e3 * pyqg(model, 1, [count])[1].cpu / count
             rounds.append([theirs, *(milliseconds(model, members, steps, d) for d in DTYPES)])
         theirs, *ours = np.min(rounds, axis=0)
-        cells = " | ".join(f"{value:.3f} | {value / theirs:.2f}" for value in ours)
-        print(f"| {size} by {size} | {members} | {theirs:.3f} | {cells} |", flush=True)
+        cells = (cell for value in ours for cell in (value, f"{value / theirs:.2f}"))
+        print_row(f"{size} by {size}", members, theirs, *cells)
 
-    print("\n| Model | Members | float64, ms | float32, ms | With the gradient, float64, ms |")
-    print("|---|---|---|---|---|")
+    print()
+    print_header("Model", "Members", "float64, ms", "float32, ms", "With the gradient, float64, ms")
     for name, model, members in (
         ("Two layers and cloud, 64 by 64", QuasiGeostrophic(cloud=True), 16),
         ("Barotropic, T42", BarotropicVorticity(), 1),
@@ -77,7 +75,7 @@ def timings(python):
     ):
         cases = [(dtype, False) for dtype in DTYPES] + [(torch.float64, True)]
         best = [min(milliseconds(model, members, 60, *c) for _ in range(3)) for c in cases]
-        print(f"| {name} | {members} | " + " | ".join(f"{b:.3f}" for b in best) + " |", flush=True)
+        print_row(name, members, *best)
 
 
 def climate(model, q):
@@ -104,37 +102,32 @@ def climate(model, q):
     return {name: values.mean(dim=(1, 2, 3)).numpy() for name, values in statistics.items()}
 
 
-def statistics(python, members):
+def statistics(members):
     """Ten years after five of spin-up. The runs are independent, which gives the errors."""
     model = ocean(64)
     steps = np.arange(5 * STEPS_A_YEAR, 15 * STEPS_A_YEAR, 365)
-    with tempfile.TemporaryDirectory() as folder:
-        start, out = Path(folder, "start.npy"), Path(folder, "out.npy")
-        np.save(start, starts(model, members, seed=1)["q"].numpy())
-        pyqg(python, "run", start, out, model.dt, *steps)
-        climates = [climate(model, torch.from_numpy(np.load(out)))]
+    climates = [climate(model, torch.from_numpy(pyqg(model, members, steps, seed=1)[0]))]
     for seed, dtype in enumerate(DTYPES, 2):
         with Placement.parse(dtype, "cpu").active(), torch.no_grad():
             run = model.rollout(starts(model, members, seed), {}, [0, *steps * model.dt])
         climates.append(climate(model, run["q"][1:].transpose(0, 1).double()))
-    print("| Statistic | pyqg | Its error | float64 | z | float32 | z |\n" + "|---" * 7 + "|")
+    print_header("Statistic", "pyqg", "Its error", "float64", "z", "float32", "z")
     for name in climates[0]:
         means = [c[name].mean() for c in climates]
         errors = [c[name].std(ddof=1) / np.sqrt(members) for c in climates]
-        cells = " | ".join(
-            f"{mean / means[0] - 1:+.1%} | {(mean - means[0]) / np.hypot(error, errors[0]):+.1f}"
-            for mean, error in zip(means[1:], errors[1:], strict=True)
-        )
-        print(f"| {name} | {means[0]:.4g} | {errors[0] / abs(means[0]):.1%} | {cells} |")
+        cells = [f"{means[0]:.4g}", f"{errors[0] / abs(means[0]):.1%}"]
+        for mean, error in zip(means[1:], errors[1:], strict=True):
+            z = (mean - means[0]) / np.hypot(error, errors[0])
+            cells += [f"{mean / means[0] - 1:+.1%}", f"{z:+.1f}"]
+        print_row(name, *cells)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", help="an interpreter that has pyqg")
     parser.add_argument("--statistics", type=int, metavar="RUNS", help="compare climates instead")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     if arguments.statistics:
-        statistics(arguments.python, arguments.statistics)
+        statistics(arguments.statistics)
     else:
-        timings(arguments.python)
+        timings()

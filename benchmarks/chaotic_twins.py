@@ -4,7 +4,6 @@ python benchmarks/chaotic_twins.py [--seeds N] [CASE ...]
 """
 
 import argparse
-import time
 import warnings
 from dataclasses import dataclass, field
 
@@ -70,28 +69,28 @@ def twin(case, seed):
 
 
 def main():
+    # Here, since a test runs the rest of this file from another folder.
+    from harness import print_header, print_row, timed
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE")
     parser.add_argument("--seeds", type=int, default=1)
     arguments = parser.parse_args()
-    print(
-        "| Case | Parameter | Truth | Mean | Deviation "
-        "| RMS error in deviations | In 90% interval | Converged | CPU s a fit |"
+    print_header(
+        *("Case", "Parameter", "Truth", "Mean", "Deviation", "RMS error in deviations"),
+        *("In 90% interval", "Converged", "CPU s a fit"),
     )
-    print("|---" * 9 + "|")
+    seeds = arguments.seeds
     for name in arguments.cases:
-        start, seeds = time.process_time(), arguments.seeds
-        fits = pd.concat([twin(CASES[name], seed) for seed in range(seeds)])
-        seconds = (time.process_time() - start) / seeds
+        fits, cost = timed(lambda name=name: pd.concat(twin(CASES[name], s) for s in range(seeds)))
         for parameter, rows in fits.groupby(level=0, sort=False):
             errors = (rows["mean"] - rows["truth"]) / rows["sd"]
             inside = rows["truth"].between(rows["5%"], rows["95%"]).sum()
-            print(
-                f"| `{name}` | `{parameter}` | {rows['truth'].mean():g} "
-                f"| {rows['mean'].mean():.3f} | {rows['sd'].mean():.2g} "
-                f"| {np.sqrt(np.mean(errors**2)):.2f} "
-                f"| {inside} of {seeds} | {rows['converged'].sum()} | {seconds:.0f} |",
-                flush=True,
+            print_row(
+                *(f"`{name}`", f"`{parameter}`", f"{rows['truth'].mean():g}"),
+                *(f"{rows['mean'].mean():.3f}", f"{rows['sd'].mean():.2g}"),
+                *(f"{np.sqrt(np.mean(errors**2)):.2f}", f"{inside} of {seeds}"),
+                *(rows["converged"].sum(), f"{cost.cpu / seeds:.0f}"),
             )
 
 

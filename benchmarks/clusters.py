@@ -4,11 +4,11 @@ import argparse
 import contextlib
 import json
 import logging
-import subprocess
 import sys
 import time
 
 import psutil
+from harness import print_header, print_row, process
 
 WAYS = ("mz.cluster", "LocalCluster", "LocalCluster with TLS")
 TASKS, TRIPS, MEGABYTES = 200, 20, 4
@@ -19,7 +19,8 @@ def family():
 
 
 def clocks():
-    return time.perf_counter(), sum(sum(process.cpu_times()[:2]) for process in family())
+    """The wall clock, and the CPU time of workers too, which `timed` sees only once they end."""
+    return time.perf_counter(), sum(sum(member.cpu_times()[:2]) for member in family())
 
 
 def since(start, divisor=1.0):
@@ -56,7 +57,7 @@ def measure(way, workers):
         client = open_client(way, workers, stack)
         client.run(as_floats, 1.0)
         figures = since(start)
-        figures.append(sum(process.memory_full_info().pss for process in family()[1:]) / 2**20)
+        figures.append(sum(member.memory_full_info().pss for member in family()[1:]) / 2**20)
         start = clocks()
         for number in range(TASKS):
             client.submit(abs, number).result()
@@ -80,15 +81,15 @@ def main():
     runs = {(way, 2): [] for way in WAYS} | {(way, 8): [] for way in WAYS[:2]}
     for _ in range(arguments.repeats):
         for (way, workers), found in runs.items():
-            command = [sys.executable, __file__, "--measure", way, str(workers)]
-            found.append(json.loads(subprocess.check_output(command)))
-    print(
-        "| Started by | Workers | Start, s | Start, CPU s | Memory, MiB | A task, CPU ms "
-        "| A MiB there and back, CPU ms | End, s |\n|---|" + "--:|" * 7
+            printed, _ = process(sys.executable, __file__, "--measure", way, workers)
+            found.append(json.loads(printed))
+    print_header(
+        *("Started by", "Workers", "Start, s", "Start, CPU s", "Memory, MiB", "A task, CPU ms"),
+        *("A MiB there and back, CPU ms", "End, s"),
     )
     for (way, workers), found in runs.items():
         best = zip(map(min, zip(*found, strict=True)), (1, 1, 0, 1, 1, 2), strict=True)
-        print(f"| {way} | {workers} | {' | '.join(f'{x:.{digits}f}' for x, digits in best)} |")
+        print_row(way, workers, *(f"{x:.{digits}f}" for x, digits in best))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,9 @@ import os
 import warnings
 from pathlib import Path
 
-os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+from harness import ONE_THREAD, print_header, print_row
+
+os.environ.update(ONE_THREAD)
 
 import numpy as np
 import xarray as xr
@@ -23,14 +25,15 @@ from mizzle.models import EnergyBalance, TwoScaleLorenz96
 def compare(direct, result, names):
     runs, calls = result.fit.attrs["simulator_runs"], direct.attrs["evaluations"]
     print(f"Direct, by {direct.attrs['method']}: {calls:,} runs, {calls / runs:.0f} times {runs}.")
-    print("\n| Parameter | Direct | Emulated | Shift / sd | Ratio of sd |\n|---|---|---|---|---|")
+    print()
+    print_header("Parameter", "Direct", "Emulated", "Shift / sd", "Ratio of sd")
     for name in names:
         (a, s), (b, t) = (
             (float(f["posterior"][name].mean()), float(f["posterior"][name].std()))
             for f in (direct, result.fit)
         )
-        both = f"{a:.4g} ± {s:.2g} | {b:.4g} ± {t:.2g}"
-        print(f"| `{name}` | {both} | {(b - a) / s:+.2f} | {t / s:.2f} |")
+        both = f"{a:.4g} ± {s:.2g}", f"{b:.4g} ± {t:.2g}"
+        print_row(f"`{name}`", *both, f"{(b - a) / s:+.2f}", f"{t / s:.2f}")
     print(direct.attrs["problems"], result.fit.attrs["problems"])
 
 
@@ -90,12 +93,10 @@ def clm5(arguments):
         ends.append([np.quantile(fit["posterior"][name], [0.05, 0.95]) for name in names])
     (low, high), truth = np.moveaxis(ends, -1, 0), second["params"][: arguments.cases].to_numpy()
     held = (low < truth) & (truth < high)
-    print(
-        "| Parameter | Truth inside the 90% interval | Its width over the prior's |\n|---|---|---|"
-    )
+    print_header("Parameter", "Truth inside the 90% interval", "Its width over the prior's")
     for name, share, width in zip(names, held.mean(0), (high - low).mean(0) / 0.9, strict=True):
-        print(f"| `{name}` | {share:.0%} | {width:.3f} |")
-    print(f"| All | {held.mean():.1%} | |")
+        print_row(f"`{name}`", f"{share:.0%}", f"{width:.3f}")
+    print_row("All", f"{held.mean():.1%}", "")
 
 
 def main():

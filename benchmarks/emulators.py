@@ -1,24 +1,22 @@
 """Emulators beside GPyTorch and scikit-learn. Times are CPU seconds on one thread.
 
-python benchmarks/emulators.py ENSEMBLES [--peer PYTHON] [--scikit-learn] [--points N] [--large]
+python benchmarks/emulators.py ENSEMBLES [--peers GPyTorch scikit-learn] [--points N] [--large]
 """
 
 import argparse
-import json
 import logging
 import os
-import resource
-import subprocess
-import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
-os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+from harness import ONE_THREAD, peak_megabytes, peer, print_header, print_row, timed
+
+os.environ.update(ONE_THREAD)
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from peers.cpu_time import timed
 
 from mizzle.emulators import GaussianProcess, HistoryMatch, validate
 
@@ -29,25 +27,29 @@ def skill(truth, mean, deviation):
     return r2.mean(), (abs(truth - mean) <= 1.96 * deviation).mean()
 
 
+def shown(r2, coverage, digits=3):
+    return f"{r2:.{digits}f}", f"{coverage:.1%}"
+
+
 def accuracy(x, y, folder):
-    print("| Ensemble | R2 | Coverage |\n|---|---|---|")
+    print_header("Ensemble", "R2", "Coverage")
     splits = []
     for split in range(5):
         held = x.index % 5 == split
         gp = GaussianProcess().fit(x[~held], y[~held])
         splits.append(skill(y[held], *gp.predict(x[held], return_std=True)))
-    print("| CAM6, stated split | {:.3f} | {:.1%} |".format(*splits[4]))
-    print("| CAM6, mean of five | {:.3f} | {:.1%} |".format(*np.mean(splits, 0)))
+    print_row("CAM6, stated split", *shown(*splits[4]))
+    print_row("CAM6, mean of five", *shown(*np.mean(splits, 0)))
     clm = xr.load_dataset(folder / "clm5_ppe.nc")
     first, second = (clm.isel(member=clm["design"] == design) for design in (1, 2))
     for name in ("gpp", "lhf"):
         gp = GaussianProcess().fit(first["params"], first[name])
         scores = validate(gp, second["params"], second[name]).scores.loc[name]
-        print(f"| CLM5 `{name}`, design 1 to 2 | {scores.r2:.4f} | {scores.coverage:.1%} |")
+        print_row(f"CLM5 `{name}`, design 1 to 2", *shown(scores.r2, scores.coverage, 4))
     x, y = (pd.read_csv(folder / f"jules_{name}.csv") for name in ("params", "outputs"))
     held = x.index % 5 == 4
     scores = validate(GaussianProcess().fit(x[~held], y[~held]), x[held], y[held]).scores.mean()
-    print(f"| JULES, every fifth run held out | {scores.r2:.3f} | {scores.coverage:.1%} |\n")
+    print_row("JULES, every fifth run held out", *shown(scores.r2, scores.coverage))
 
 
 def side_by_side(x, y, arguments):
@@ -59,32 +61,23 @@ def side_by_side(x, y, arguments):
     match = HistoryMatch(y.iloc[4], error=0.1 * y.std()).wave(gp)
     scoring = timed(lambda: match.implausibility(points))[1]
     kept, screening = timed(lambda: match.plausible(points))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    peak = peak_megabytes() / 1e3
 
-    row = "| {} | {:.2f} | {} | {:.3f} | {:.1%} |"
-    print(f"| Library | Fit, s | {count:,} points, s | R2 | Coverage |\n|---|---|---|---|---|")
+    print_header("Library", "Fit, s", f"{count:,} points, s", "R2", "Coverage")
     scores = skill(y[held], *gp.predict(x[held], return_std=True))
-    print(row.format("mizzle", fitting, f"{scoring:.1f}", *scores))
-    peers = ["gpytorch", "scikit-learn"][: 1 + arguments.scikit_learn] if arguments.peer else []
-    for library in peers:
-        with tempfile.TemporaryDirectory() as scratch:
-            arrays, script = (
-                f"{scratch}/arrays.npz",
-                Path(__file__).parent / "peers/emulator_peers.py",
-            )
-            np.savez(arrays, x=x[~held], y=y[~held], held=x[held])
-            command = [arguments.peer, script, library, arrays, str(count)]
-            peer = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-        scores = skill(y[held], peer["mean"], peer["deviation"])
-        print(row.format(library, peer["fit"], f"{peer['score']:.1f}", *scores))
-        ratios = peer["fit"] / fitting, peer["score"] / scoring
-        print("| {} / mizzle | {:.1f} | {:.2f} | | |".format(library, *ratios))
-    print(f"\n`plausible`: {screening:.1f} s, with {kept.mean():.1%} left. Peak {peak:.2f} GB.\n")
+    print_row("mizzle", fitting.cpu, scoring.cpu, *shown(*scores))
+    for library in arguments.peers:
+        ask = partial(peer, "general", library=library, x=x[~held].values, y=y[~held].values)
+        predictions, fit, _ = ask("emulator_peers:fitting", points=x[held].values)
+        score = ask("emulator_peers:predicting", points=points)[1]
+        print_row(library, fit.cpu, score.cpu, *shown(*skill(y[held], *predictions)))
+        print_row(f"{library} / mizzle", fit.cpu / fitting.cpu, score.cpu / scoring.cpu, "", "")
+    left = f"{screening.cpu:.1f} s, with {kept.mean():.1%} left"
+    print(f"\n`plausible`: {left}. Peak {peak:.2f} GB.\n")
 
 
 def large_designs():
-    print("| Function | Noise | Fit of 20,000, s | RMSE | RMSE of an exact fit on 2,000 |")
-    print("|---|---|---|---|---|")
+    print_header("Function", "Noise", "Fit of 20,000, s", "RMSE", "RMSE of an exact fit on 2,000")
     generator = np.random.default_rng(0)
     x = generator.random((22_000, 8))
     friedman = 10 * np.sin(np.pi * x[:, 0] * x[:, 1]) + 20 * (x[:, 2] - 0.5) ** 2 + 10 * x[:, 3]
@@ -93,14 +86,13 @@ def large_designs():
         y = truth + generator.normal(0, noise, len(x))
         fits = [timed(lambda n=n, y=y: GaussianProcess().fit(x[:n], y[:n])) for n in (20_000, 2000)]
         errors = [np.sqrt(np.mean((gp.predict(x[-2000:]) - truth[-2000:]) ** 2)) for gp, _ in fits]
-        print(f"| {name} | {noise} | {fits[0][1]:.1f} | {errors[0]:.4f} | {errors[1]:.4f} |")
+        print_row(name, str(noise), fits[0][1].cpu, *errors)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ensembles", type=Path, help="the folder with cam6_ppe_input.csv")
-    parser.add_argument("--peer", help="a Python that has gpytorch and scikit-learn")
-    parser.add_argument("--scikit-learn", action="store_true", help="it takes minutes")
+    parser.add_argument("--peers", nargs="+", choices=["GPyTorch", "scikit-learn"], default=[])
     parser.add_argument("--points", type=int, default=50_000)
     parser.add_argument("--large", action="store_true", help="only the designs of 20,000 runs")
     arguments = parser.parse_args()

@@ -1,19 +1,26 @@
-"""The peers' environment, and fresh processes for each library."""
+"""A fresh process for each library, with the peers' best settings."""
 
 import json
 import os
-import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from harness import ProcessError, peer_python, process
 
 HERE = Path(__file__).parent
 DEVICES = min(4, os.cpu_count())
+JAX_SETTINGS = {
+    "JAX_ENABLE_X64": "1",
+    "JAX_PLATFORMS": "cpu",
+    "JAX_NUM_CPU_DEVICES": str(DEVICES),
+    # Spare threads: batched Cholesky factors deadlock when devices hold them all.
+    "PJRT_NPROC": str(2 * DEVICES),
+    # Compiles a whole scan to one kernel: 25 times faster on Lotka-Volterra.
+    "XLA_FLAGS": "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=1000000",
+}
 MODULES = {
     "mizzle": "fit_mizzle",
     "numpyro": "peers.numpyro_nuts",
@@ -36,33 +43,14 @@ class Run:
     notes: dict
 
 
-def install(folder):
-    """Create the peers' environment, unless it already holds these requirements."""
-    wanted, installed = HERE / "peers/requirements.txt", folder / "requirements.txt"
-    if installed.exists() and installed.read_text() == wanted.read_text():
-        return
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    pip = [folder / "bin/python", "-m", "pip", "install", "--requirement", wanted]
-    subprocess.run(pip, check=True, stdout=sys.stderr)
-    shutil.copyfile(wanted, installed)
-
-
 class Launcher:
-    def __init__(self, folder, seed, limit):
-        self.python, self.seed, self.limit = folder / "bin/python", seed, limit
-        self.cache = folder / "benchmark-cache"
+    def __init__(self, seed, limit):
+        self.python, self.seed, self.limit = peer_python("general"), seed, limit
+        self.cache = self.python.parents[1] / "benchmark-cache"
         self.cache.mkdir(exist_ok=True)
-        self.settings = {
-            "JAX_ENABLE_X64": "1",
-            "JAX_PLATFORMS": "cpu",
-            "JAX_NUM_CPU_DEVICES": str(DEVICES),
-            # Spare threads: batched Cholesky factors deadlock when devices hold them all.
-            "PJRT_NPROC": str(2 * DEVICES),
+        self.settings = JAX_SETTINGS | {
             "JAX_COMPILATION_CACHE_DIR": str(self.cache / "jax"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-            # Compiles a whole scan to one kernel: 25 times faster on Lotka-Volterra.
-            "XLA_FLAGS": "--xla_backend_extra_options="
-            "xla_cpu_small_while_loop_byte_threshold=1000000",
             "PYTENSOR_FLAGS": f"base_compiledir={self.cache / 'pytensor'}",
             # The chains already fill the cores.
             "OPENBLAS_NUM_THREADS": "1",
@@ -83,22 +71,14 @@ class Launcher:
                 "seed": self.seed,
             } | job
             command = [python, HERE / "worker.py", json.dumps(job)]
-            began = time.perf_counter()
             try:
-                done = subprocess.run(
-                    command,
-                    env=os.environ | settings,
-                    capture_output=True,
-                    text=True,
-                    timeout=limit,
-                )
-            except subprocess.TimeoutExpired:
-                raise NoAnswerError(f"over {limit:.0f}") from None
-            seconds = time.perf_counter() - began
-            if done.returncode:
-                print(f"{library} failed on {problem}:\n{done.stderr[-2000:]}", file=sys.stderr)
-                raise NoAnswerError("failed")
+                _, cost = process(*command, limit=limit, environment=settings)
+            except ProcessError as error:
+                if str(error).startswith("over"):
+                    raise NoAnswerError(f"over {limit:.0f}") from None
+                print(f"{library} failed on {problem}: {error}", file=sys.stderr)
+                raise NoAnswerError("failed") from None
             with np.load(out) as saved:
                 draws = dict(saved)
         notes = json.loads(str(draws.pop("_notes")))
-        return Run(seconds, draws, notes)
+        return Run(cost.wall, draws, notes)

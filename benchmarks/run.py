@@ -1,16 +1,15 @@
 """Time mizzle beside its peers, check every answer, and print Markdown tables.
 
-Run it in mizzle's environment, on an idle machine. The peers get an environment of their own.
+Run it in mizzle's environment, on an idle machine, after benchmarks/environments.py.
 """
 
 import argparse
 import json
 import sys
-from pathlib import Path
 
 import measures
 import tables
-from launcher import MODULES, Launcher, NoAnswerError, install
+from launcher import MODULES, Launcher, NoAnswerError
 from problems import MODELS
 
 SAMPLERS = [library for library in MODULES if library not in ("mizzle", "pyro")]
@@ -44,15 +43,10 @@ def parse():
     add("--hopeless", action="store_true", help="also run peers where they are far the slowest")
     add("--seed", type=int, default=0)
     add("--reuse", action="store_true", help="reuse saved peer results, and time only the rest")
-    add(
-        "--environment", type=Path, help="a ready environment for the peers, instead of .venv-peers"
-    )
     options = parser.parse_args()
     for part in options.problems:
         if not any(part in name for name in MODELS):
             parser.error(f"no problem's name contains {part!r}; they are {', '.join(MODELS)}")
-    if options.environment and not (options.environment / "bin/python").exists():
-        parser.error(f"{options.environment} is not a virtual environment")
     if options.limit <= 0 or options.seed < 0:
         parser.error("--limit must be positive, and --seed cannot be negative")
     return options
@@ -82,10 +76,7 @@ def measure(launcher, table, library, problem, options):
 
 def main():
     options = parse()
-    folder = options.environment or Path(__file__).resolve().parents[1] / ".venv-peers"
-    if not options.environment:
-        install(folder)
-    launcher = Launcher(folder.absolute(), options.seed, options.limit)
+    launcher = Launcher(options.seed, options.limit)
     for table in options.tables:
         _, render, problems = TABLES[table]
         libraries = ["mizzle", *(["pyro"] if table == "svi" else options.peers)]
@@ -98,7 +89,7 @@ def main():
             if any(part in problem for part in options.problems)
         }
         if results:
-            print(render(results), flush=True)
+            render(results)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from distributed import Client
+from harness import print_header, print_row, timed
 
 import mizzle as mz
 from mizzle import dist
@@ -37,19 +38,16 @@ def program(**options):
 
 
 def milliseconds(simulator, runs, low=0.5, **options):
-    start = time.perf_counter()
-    simulator.run({"feedback": np.linspace(low, 2, runs, endpoint=False)}, **options)
-    return 1e3 * (time.perf_counter() - start) / runs
+    design = {"feedback": np.linspace(low, 2, runs, endpoint=False)}
+    return 1e3 * timed(lambda: simulator.run(design, **options))[1].wall / runs
 
 
 def main():
     subprocess.run(["gfortran", "-O2", EXAMPLES / "slab_ocean.f90", "-o", "slab_ocean"], check=True)
     shutil.copy(EXAMPLES / "slab_ocean.nml", ".")
-    start = time.perf_counter()
-    for _ in range(200):
-        subprocess.run("./slab_ocean", check=True)
-    print("| Simulator | Wall time a run, ms |\n|---|---|")
-    print(f"| The Fortran program alone | {5 * (time.perf_counter() - start):.2f} |")
+    _, cost = timed(lambda: [subprocess.run("./slab_ocean", check=True) for _ in range(200)])
+    print_header("Simulator", "Wall time a run, ms")
+    print_row("The Fortran program alone", f"{5 * cost.wall:.2f}")
     for name, simulator, runs in (
         ("`ProgramSimulator` of it, with a time limit", program(time_limit=10), 400),
         ("The same runs, read back after a restart", program(time_limit=10), 400),
@@ -57,7 +55,7 @@ def main():
         ("With a time limit", FunctionSimulator(slab, time_limit=10), 4000),
         ("With a folder", FunctionSimulator(slab, folder="function"), 200),
     ):
-        print(f"| {name} | {milliseconds(simulator, runs):.2f} |", flush=True)
+        print_row(name, f"{milliseconds(simulator, runs):.2f}")
 
     one, two = (milliseconds(FunctionSimulator(busy, workers=n), 48) for n in (1, 2))
     print(f"\nRuns of 0.1 s: workers=2 is {one / two:.2f} times as fast as workers=1")
@@ -67,14 +65,14 @@ def main():
         two = milliseconds(FunctionSimulator(busy), 48, client=client)
     print(f"Two dask workers are {one / two:.2f} times as fast as one process\n")
 
-    print("| Method | Runs |\n|---|---|")
+    print_header("Method", "Runs")
     seen = slab(0.9) + 0.1 * np.random.default_rng(0).normal(size=len(YEARS))
     priors = {"feedback": dist.LogNormal(0.0, 0.5), "capacity": dist.LogNormal(2.0, 0.5)}
     for method in ("eki", "auto", "eks", "smc", "mh"):
         simulator = FunctionSimulator(slab)
         model = simulator_model(simulator, {"tas": seen}, priors, 0.1)
         mz.infer(model, method, seed=0, progress=False)
-        print(f"| `{method}` | {simulator.runs_made:,} |", flush=True)
+        print_row(f"`{method}`", simulator.runs_made)
 
 
 if __name__ == "__main__":

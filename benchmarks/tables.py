@@ -3,6 +3,7 @@
 from math import inf
 from statistics import geometric_mean
 
+from harness import figure, print_header, print_row
 from measures import LONG_ESS, QUICK_ESS, SVI_SLACK, time_to_match
 
 PHYSICS = ("energy_balance", "lorenz96")
@@ -10,19 +11,18 @@ WRONG = "Wrong: a mean is off by over 0.15 reference deviations, or a deviation 
 SKIPPED = "Skipped: known to be far slower than the fastest peer. `--hopeless` runs these too."
 
 
-def _number(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
-
-
 def _cell(result):
     if "missing" in result:
         return result["missing"]
     mark = "*" if result.get("extrapolated") else ""
-    return _number(result["value"]) + mark + ("" if result["right"] else " (wrong)")
+    return figure(result["value"]) + mark + ("" if result["right"] else " (wrong)")
 
 
-def _markdown(title, header, rows, ratios, notes):
-    lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
+def _print(title, header, rows, ratios, notes):
+    print(f"## {title}\n")
+    print_header(*header)
+    for row in rows:
+        print_row(*row)
     groups = {"posteriordb": [p for p in ratios if p not in PHYSICS], "all": list(ratios)}
     if groups["posteriordb"] == groups["all"]:
         del groups["posteriordb"]
@@ -31,7 +31,7 @@ def _markdown(title, header, rows, ratios, notes):
         if known := [ratios[problem] for problem in problems if ratios[problem]]:
             count = f"{len(known)} of {len(problems)} problems"
             means.append(f"- Geometric mean ratio, {label} ({count}): {geometric_mean(known):.2f}")
-    return "\n".join([f"## {title}", "", *lines, "", *means, *(f"- {note}" for note in notes), ""])
+    print("", *means, *(f"- {note}" for note in notes), "", sep="\n", flush=True)
 
 
 def _race(title, results, ratio_to, notes):
@@ -49,7 +49,7 @@ def _race(title, results, ratio_to, notes):
         verdict = [fastest, f"{ratios[problem]:.2f}"] if fastest else ["-", "-"]
         rows.append([problem, _cell(ours), used, *map(_cell, peers.values()), *verdict])
     header = ["Problem", "mizzle", "Its method, ESS", *peers, "Fastest peer", "Ratio"]
-    return _markdown(title, header, rows, ratios, [WRONG, SKIPPED, *notes])
+    _print(title, header, rows, ratios, [WRONG, SKIPPED, *notes])
 
 
 def whole_process(results):
@@ -59,7 +59,7 @@ def whole_process(results):
         notes.append(
             f"mizzle's measured ESS fell short, which flatters it, on: {', '.join(short)}."
         )
-    return _race(title, results, lambda ours, theirs: theirs / ours, notes)
+    _race(title, results, lambda ours, theirs: theirs / ours, notes)
 
 
 def throughput(results):
@@ -68,7 +68,7 @@ def throughput(results):
         "Ratio: mizzle's rate over that of the fastest right peer. Warm-up counts for all.",
         "A star marks a shorter run, whose rate after warm-up was extrapolated.",
     ]
-    return _race(title, results, lambda ours, theirs: ours / theirs, notes)
+    _race(title, results, lambda ours, theirs: ours / theirs, notes)
 
 
 def variational(results):
@@ -84,7 +84,7 @@ def variational(results):
             ratio = theirs["value"] / ours["value"]
             ratios[problem] = ratio if ours["right"] else None
             errors = ["{:.3f}, {:.1%}".format(*result["errors"]) for result in (ours, theirs)]
-            seconds = bound + _number(theirs["value"])
+            seconds = bound + figure(theirs["value"])
             cells = [_cell(ours), errors[0], seconds, errors[1], f"{bound}{ratio:.1f}"]
         rows.append([problem, *cells])
     header = ["Problem", "mizzle", "Its errors", "Pyro", "Its errors", "Ratio"]
@@ -93,4 +93,4 @@ def variational(results):
         f"Errors are the worst in a mean and in a deviation. Pyro's may be {SVI_SLACK} larger.",
         "Over: Pyro had not reached that accuracy, so the ratio and its mean are lower bounds.",
     ]
-    return _markdown("Seconds for full-rank SVI of equal accuracy", header, rows, ratios, notes)
+    _print("Seconds for full-rank SVI of equal accuracy", header, rows, ratios, notes)

@@ -1,14 +1,7 @@
 """GPyTorch and scikit-learn on an ensemble scaled by hand, with a Matern 5/2 kernel an output.
 
-    python emulator_peers.py LIBRARY ARRAYS.npz POINTS
-
-It prints one line of JSON: CPU seconds to fit and to score POINTS points, and held-out predictions.
+`fitting` and `predicting` are jobs for `harness.peer`.
 """
-
-import json
-import sys
-import time
-import warnings
 
 import numpy as np
 
@@ -62,33 +55,26 @@ def fit_scikit_learn(x, y):
     return lambda points: model.predict(points, return_std=True)
 
 
-def main():
-    library, path, count = sys.argv[1:]
-    warnings.simplefilter("ignore")
-    arrays, fit = (
-        np.load(path),
-        {"gpytorch": fit_gpytorch, "scikit-learn": fit_scikit_learn}[library],
-    )
-    x, y = arrays["x"], arrays["y"]
+def _fit(library, x, y):
+    """The same for raw outputs in columns, with a model for each."""
     low, span, centre, spread = x.min(0), np.ptp(x, axis=0), y.mean(0), y.std(0)
-    x, y = (x - low) / span, (y - centre) / spread
-    fit(x[:10], y[:10, 0].copy())(x[:3])  # Imports are not timed.
-    start = time.process_time()
-    models = [fit(x, column.copy()) for column in y.T]
-    fitting = time.process_time() - start
-    mean, deviation = np.array(
-        [model((arrays["held"] - low) / span) for model in models]
-    ).transpose(1, 2, 0)
+    fit = {"GPyTorch": fit_gpytorch, "scikit-learn": fit_scikit_learn}[library]
+    models = [fit((x - low) / span, column.copy()) for column in ((y - centre) / spread).T]
 
-    points, worst = np.random.default_rng(0).random((int(count), x.shape[1])), 0
-    start = time.process_time()
-    for model in models if len(points) else ():
-        expected, width = model(points)
-        worst = np.maximum(worst, abs(expected) / width)
-    scoring = time.process_time() - start
-    result = {"mean": (centre + spread * mean).tolist(), "deviation": (spread * deviation).tolist()}
-    print(json.dumps({"fit": fitting, "score": scoring, **result}))
+    def predict(points):
+        scaled = (points - low) / span
+        mean, deviation = np.array([model(scaled) for model in models]).transpose(1, 2, 0)
+        return centre + spread * mean, spread * deviation
+
+    return predict
 
 
-if __name__ == "__main__":
-    main()
+def fitting(library, x, y, points):
+    """A fit, and its predictions at a few `points` to judge it by."""
+    _fit(library, x[:10], y[:10, :1])(x[:3])  # Imports are not timed.
+    return lambda: _fit(library, x, y)(points)
+
+
+def predicting(library, x, y, points):
+    predict = _fit(library, x, y)
+    return lambda: predict(points)

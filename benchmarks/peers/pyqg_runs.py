@@ -1,44 +1,25 @@
-"""pyqg's two-layer model in its default setting, run for another interpreter.
-
-    python pyqg_runs.py time SIZE DT STEPS                     prints CPU seconds a step
-    python pyqg_runs.py run START.npy OUT.npy DT STEPS...      saves q after each number of steps
-
-START holds q over (member, layer, y, x).
-"""
-
-import sys
-import time
+"""pyqg's two-layer model in its default setting. Jobs for `harness.peer`."""
 
 import numpy as np
 import pyqg
 
 
-def model_from(q, dt):
+def _model(size, dt):
     # Averaging never starts, so pyqg spends nothing on its diagnostics.
     never = {"tavestart": np.inf, "twrite": 10**9, "tmax": 0}
-    model = pyqg.QGModel(nx=q.shape[-1], dt=dt, log_level=0, ntd=1, **never)
+    return pyqg.QGModel(nx=size, dt=dt, log_level=0, ntd=1, **never)
+
+
+def _run(q, dt, counts):
+    model = _model(q.shape[-1], dt)
     model.set_q(q)
-    return model
+    for steps in counts:
+        model.tmax = (steps - 0.5) * model.dt
+        model.run()
+        yield model.q.copy()
 
 
-def after(model, steps):
-    model.tmax = (steps - 0.5) * model.dt
-    model.run()
-    return model.q.copy()
-
-
-def seconds_a_step(size, dt, steps):
-    model = model_from(1e-7 * np.random.default_rng(0).standard_normal((2, size, size)), dt)
-    after(model, 10)
-    start = time.process_time()
-    after(model, 10 + steps)
-    return (time.process_time() - start) / steps
-
-
-if __name__ == "__main__":
-    task, *words = sys.argv[1:]
-    if task == "time":
-        print(seconds_a_step(int(words[0]), float(words[1]), int(words[2])))
-    else:
-        models = (model_from(q, float(words[2])) for q in np.load(words[0]))
-        np.save(words[1], [[after(model, int(steps)) for steps in words[3:]] for model in models])
+def running(q, dt, steps):
+    """From q over (member, layer, y, x), q after each of the numbers of `steps`, as second axis."""
+    _model(q.shape[-1], dt)  # FFTW keeps its plans, so they are not timed.
+    return lambda: np.array([[*_run(start, dt, steps)] for start in q])

@@ -1,5 +1,3 @@
-import os
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +14,6 @@ from mizzle.models.quasi_geostrophic.dynamics import DEPTH_OVER_CORIOLIS
 
 DAY = 86400.0
 UNFORCED = {"upper_wind": 0, "drag": 0, "filter_rate": 0}
-PEER = Path(__file__).parents[2] / "benchmarks" / "peers" / "pyqg_runs.py"
 
 
 def eddies(model, seed=0):
@@ -175,15 +172,17 @@ def test_a_large_batch_matches_its_members():
         torch.testing.assert_close(batch[index], one, rtol=0, atol=1e-18)
 
 
-def test_a_run_follows_pyqg(tmp_path):
-    if not (python := os.environ.get("MIZZLE_PYQG_PYTHON")):
-        pytest.skip("MIZZLE_PYQG_PYTHON does not name an interpreter that has pyqg")
+def test_a_run_follows_pyqg(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    from harness import NotInstalledError, peer
+
     model = QuasiGeostrophic(dt=1800, setting="pyqg")
     start = 4 * eddies(model)["q"]
-    np.save(tmp_path / "start.npy", start[None])
-    files = [tmp_path / "start.npy", tmp_path / "end.npy"]
-    subprocess.run([python, PEER, "run", *files, "1800", "1440"], check=True)
-    theirs = np.load(files[1])[0, 0]
+    inputs = {"q": start[None].numpy(), "dt": 1800.0, "steps": [1440]}
+    try:
+        theirs = peer("pyqg", "pyqg_runs:running", **inputs)[0][0, 0]
+    except NotInstalledError as error:
+        pytest.skip(str(error))
     ours = model.advance({"q": start}, {}, 0, 30 * DAY)["q"].numpy()
     assert (theirs - start.numpy()).std() > theirs.std() > 1e5 * (ours - theirs).std()
 
