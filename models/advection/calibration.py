@@ -10,14 +10,14 @@ import xarray as xr
 from torch import Tensor
 
 from mizzle import dist
-from mizzle.errors import SettingsError
 from mizzle.execution.tensors import Placement
 from mizzle.models.advection.dynamics import PARAMETERS
 from mizzle.models.advection.fluctuation import Fluctuating, Fluctuations
 from mizzle.models.advection.frames import Frames, find_frames
 from mizzle.models.advection.matching import REACH
-from mizzle.models.advection.series import Series
-from mizzle.models.advection.tracking import Tracks, track
+from mizzle.models.advection.series import Series, Tracks
+from mizzle.models.advection.uniform_tracking import track
+from mizzle.models.declaring import positive_number
 from mizzle.program.primitives import sample
 
 
@@ -33,8 +33,8 @@ def cloud_advection(
     hold images. `wind_variability` is the prior median of the wind's deviation from its mean in
     one interval, in m/s. It matters only for a few frames.
     """
-    check_variability(wind_variability)
-    frames = find_frames(observations, variable)
+    positive_number("wind_variability", wind_variability)
+    frames = find_frames(observations, variable).without_missing()
     with torch.no_grad(), Placement().active():
         parts = long_run_means(track(frames), frames, wind_variability)
 
@@ -45,19 +45,11 @@ def cloud_advection(
     return model
 
 
-def check_variability(wind_variability: float) -> None:
-    if not isinstance(wind_variability, int | float) or not 0 < wind_variability < math.inf:
-        raise SettingsError(
-            f"wind_variability must be a positive number, not {wind_variability!r}."
-        )
-
-
 def long_run_means(
     tracks: Tracks, frames: Frames, wind_variability: float, winds: tuple[str, str] = ("u", "v")
 ) -> list["Part"]:
     """The wind, whose components are to be called `winds`; then growth and diffusivity if known."""
-    interval = float(np.median(np.diff(frames.seconds)))
-    pixel = math.sqrt(abs(np.linalg.det(frames.ground)))
+    interval, pixel = float(np.median(np.diff(frames.seconds))), frames.pixel
     extent = pixel * math.sqrt(math.prod(frames.images.shape[1:]))
     # Each prior spans all that frames of this size, this far apart in time, could show.
     speed = dist.Normal(0.0, REACH * extent / interval)
@@ -98,7 +90,7 @@ class Part:
         frames: Frames,
     ) -> "Part":
         present = series.estimates.isfinite().all(0)
-        times = frames.images[frames.images.dims[0]]
+        times = frames.images[frames.time]
         component, time = f"{name}_component", f"{name}_time"
         attrs = {**times.attrs, "long_name": "end of the interval"}
         estimates = xr.DataArray(
@@ -108,10 +100,13 @@ class Part:
             f"tracked_{name}",
         )
         seconds = torch.from_numpy(frames.seconds)
-        middles = (seconds[1:] + seconds[:-1]) / (2 * seconds.diff().median())
+        middles = (seconds[1:] + seconds[:-1]) / (2 * frames.durations.median())
         errors = series.covariance[:, present][:, :, present]
         units = PARAMETERS["u" if name == "wind" else name].units
-        return cls(priors, estimates, Fluctuations(middles[present], errors, variability), units)
+        seen = series.estimates[:, present]
+        return cls(
+            priors, estimates, Fluctuations(middles[present], seen, errors, variability), units
+        )
 
     def sample_means(self) -> Tensor:
         means = [sample(name, prior, units=self.units) for name, prior in self.priors.items()]

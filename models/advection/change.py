@@ -7,29 +7,30 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from mizzle.models.advection import images as prepare
+from mizzle.models.advection.filters import diffuse, laplacian
+from mizzle.models.advection.frames import Frames
 from mizzle.models.advection.images import Level
-from mizzle.models.advection.regression import Bands, Problem, weighted
-from mizzle.models.advection.resampling import diffuse
-from mizzle.models.advection.series import Series, fit_with_errors, to_series
+from mizzle.models.advection.regression import Bands, Problem, Sums, weighted
+from mizzle.models.advection.series import Series, Tracks, fit_with_errors, to_series
 
-# Takes an image from the time of one frame to that of another, with a weight where it is known.
-Carry: TypeAlias = Callable[[Tensor, int, int], tuple[Tensor, Tensor]]
+# Takes an image of a level from the time of one frame to that of another, with a weight where it
+# is known.
+Carry: TypeAlias = Callable[[Level, Tensor, int, int], tuple[Tensor, Tensor]]
 
 _MAX_SWEEPS = 10
 # What interpolation may add to every estimate alike: relative growth, and pixels squared.
 _GROWTH_FLOOR, _SPREAD_FLOOR = 0.002, 0.01
 
 
-def fit_change(
-    level: Level, carry: Carry, shifts: Tensor, durations: Tensor, spacing: Tensor
-) -> tuple[Series, Series]:
-    """Growth and diffusivity, from how much of each scale survives an interval.
+def with_change(wind: Series, frames: Frames, level: Level, carry: Carry) -> Tracks:
+    """Adds growth and diffusivity, from how much of each scale survives an interval.
 
     Noise in a frame does not survive either, and would pass for decay. The frame before it has
     the same cloud and other noise, so it serves as the instrument that tells the two apart.
     """
-    bands = Bands(level.images, symmetric=False)
+    bands, durations = Bands(level.images, symmetric=False), frames.durations
+    shifts = (frames.to_wind.inverse() @ wind.estimates.T[..., None])[..., 0] / level.factor
+    spacing = level.factor * torch.from_numpy(frames.ground).norm(dim=0)
     typical, area = durations.median(), spacing.prod()
     stretch = area / spacing.square()
     # Growth and spread (in pixels squared) over a typical interval.
@@ -38,10 +39,10 @@ def fit_change(
     def problem(index: int) -> Problem:
         share = durations[index] / typical
         spread = diffuse(level.images[index], *(change[1] * share * stretch))
-        predicted, weight = carry(spread * torch.exp(change[0] * share), index, index + 1)
-        before, earlier_weight = carry(level.images[index - 1], index - 1, index + 1)
+        predicted, weight = carry(level, spread * torch.exp(change[0] * share), index, index + 1)
+        before, earlier_weight = carry(level, level.images[index - 1], index - 1, index + 1)
         first, second = (
-            torch.stack([x, prepare.laplacian(x, *stretch.tolist())]) for x in (before, predicted)
+            torch.stack([x, laplacian(x, *stretch.tolist())]) for x in (before, predicted)
         )
         window = torch.minimum(weight, earlier_weight) * level.known[index + 1]
         return Problem(level.images[index + 1] - predicted, first, share * second, window)
@@ -52,10 +53,9 @@ def fit_change(
         # The common value is only a point to expand about, so a sample of intervals will do.
         for _ in range(_MAX_SWEEPS):
             sums = [bands.sums(problem(index)) for index in usable[:: max(1, len(usable) // 4)]]
-            weights = bands.weights(sums)
-            score, jacobian, *_ = (
-                weighted(torch.stack(x).sum(0), weights) for x in zip(*sums, strict=True)
-            )
+            total = Sums.total(sums)
+            weights = bands.weights(total, len(sums))
+            jacobian, score = weighted(total.jacobian, weights), weighted(total.score, weights)
             step = torch.linalg.pinv(jacobian) @ score
             before = change.clone()
             change += step / step[0].abs().clamp(min=0.5) / 2
@@ -74,7 +74,7 @@ def fit_change(
     floors = (units * units.new_tensor([_GROWTH_FLOOR, _SPREAD_FLOOR])).expand_as(shifts)
     both = to_series(estimates * units, fits, units.diag().expand(len(shifts), 2, 2), floors)
     growth, diffusivity = (Series(a[None], b[None]) for a, b in zip(*both, strict=True))
-    return growth, diffusivity
+    return Tracks(wind, growth, diffusivity)
 
 
 def _inverse(matrix: Tensor) -> Tensor:

@@ -13,10 +13,11 @@ from mizzle.dynamics.base import Dynamics, Parameter, State, Variable
 from mizzle.dynamics.grid import Grid
 from mizzle.errors import SettingsError
 from mizzle.execution.tensors import as_tensor, is_batched
+from mizzle.models.advection.filters import diffuse, random_cloud
 from mizzle.models.advection.frames import find_image
 from mizzle.models.advection.ground import mean_steps
-from mizzle.models.advection.patterns import random_cloud
-from mizzle.models.advection.resampling import diffuse, translate
+from mizzle.models.advection.resampling import translate
+from mizzle.models.declaring import positive_number, whole_number
 
 _WIND = dist.Normal(0.0, 20.0)
 PARAMETERS = {
@@ -30,13 +31,7 @@ PARAMETERS = {
 
 
 class Advection(Dynamics):
-    """What the advection models share: all but where each pixel's cloud comes from.
-
-    The grid is `grid`, with even axes `y` and `x` in either direction; or that of the image
-    `variable` in `observations`; or else `size` pixels a side, `spacing` metres apart. Cloud leaves
-    at the edges, and `inflow` comes in; NaN there marks what comes in as unknown. Missing pixels
-    (NaN) travel with the wind, and do not spoil their neighbours.
-    """
+    """What the advection models share: all but where each pixel's cloud comes from."""
 
     takes_batches = allows_gaps = True
 
@@ -58,25 +53,26 @@ class Advection(Dynamics):
             self._data = (
                 observations if isinstance(observations, xr.Dataset) else image.to_dataset()
             )
-            axes = {str(d): image[d] if d in image.coords else n for d, n in image.sizes.items()}
-            self.grid, self._dims, steps = Grid((), **axes), tuple(axes), mean_steps(image)
+            self._dims = tuple(map(str, image.dims))
+            self.grid, steps = Grid.of(image, self._dims), mean_steps(image)
         else:
-            self.grid, self._dims = grid or _square(size, spacing), ("y", "x")
+            self.grid, self._dims = grid or square_grid(size, spacing), ("y", "x")
             steps = np.array([[0, self.grid.spacing("x")], [self.grid.spacing("y"), 0]])
         if self.grid.periodic:
             raise SettingsError("Cloud leaves at the edges, so the grid cannot be periodic.")
         # Pixels along rows and columns (rows) for a metre east and north (columns).
         self._per_metre = np.linalg.inv(steps)
         self._areas = np.square(steps).sum(0).tolist()
-        self.variables = {"cloud": Variable("cloud or rain", "1", self._dims)}
+        units = None if self._image is None else self._image.attrs.get("units")
+        self.variables = {"cloud": Variable("cloud or rain", units or "1", self._dims)}
 
     @abc.abstractmethod
     def _route(self, state: State, params: State, dt: float) -> State:
         """What `_carry` needs, which is the same at every step."""
 
     @abc.abstractmethod
-    def _carry(self, layers: Tensor, packed: State) -> tuple[Tensor, Tensor]:
-        """`layers` one step on, and how far each pixel came from inside the grid."""
+    def _carry(self, layers: Tensor, packed: State) -> Tensor:
+        """`layers` one step on, with zero coming in at the edges."""
 
     def step(self, state: State, params: State, time: float, dt: float) -> State:
         return self.unpack(self.march(self.pack(state, params, dt), params, time, dt), params)
@@ -96,14 +92,17 @@ class Advection(Dynamics):
 
     def march(self, packed: State, params: State, time: float, dt: float) -> State:
         cloud, gaps = packed["cloud"], "entering" in packed
-        layers, entering = cloud.unsqueeze(-3), cloud.new_full((), self.inflow)
+        layers = cloud.unsqueeze(-3)
         if gaps:
             # Moving the share of each pixel that is known, beside its value, divides gaps out.
             known = ~layers.isnan()
             layers = torch.cat([torch.where(known, layers, 0.0), known.to(cloud.dtype)], -3)
-            entering = packed["entering"]
-        layers = torch.lerp(entering, *self._carry(layers, packed))
-        layers = layers.nan_to_num(0.0, math.inf, -math.inf) if gaps else layers
+        if gaps or self.inflow:
+            entering = packed.get("entering", self.inflow)
+            layers = self._carry(layers - entering, packed) + entering
+            layers = layers.nan_to_num(0.0, math.inf, -math.inf) if gaps else layers
+        else:
+            layers = self._carry(layers, packed)
         if "spread" in packed:
             layers = diffuse(layers, *(packed["spread"] / area for area in self._areas))
         cloud = layers.select(-3, 0) * packed["gain"] if "gain" in packed else layers.select(-3, 0)
@@ -141,7 +140,12 @@ class CloudAdvection(Advection):
     """dc/dt = -u dc/dx - v dc/dy + diffusivity (d2c/dx2 + d2c/dy2) + growth c
 
     A step looks upwind for each pixel, then diffuses and grows exactly, so it is stable for any
-    wind and any `dt`. See `Advection` for the arguments.
+    wind and any `dt`. Missing pixels (NaN) travel with the wind, and do not spoil their neighbours.
+
+    grid: has even axes `y` and `x`, in either direction.
+    inflow: what comes in at the edges. NaN marks it as unknown.
+    observations, variable: images whose grid is taken, and from the last of which runs start.
+    size, spacing: with neither, the pixels along the side of a square, and the metres between them.
     """
 
     parameters = PARAMETERS
@@ -151,8 +155,8 @@ class CloudAdvection(Advection):
         rows, columns = (east * u + north * v for east, north in (dt * self._per_metre).tolist())
         return {"rows": rows, "columns": columns}
 
-    def _carry(self, layers: Tensor, packed: State) -> tuple[Tensor, Tensor]:
-        return translate(layers, packed["rows"], packed["columns"])
+    def _carry(self, layers: Tensor, packed: State) -> Tensor:
+        return translate(layers, packed["rows"], packed["columns"], empty_outside=True)
 
 
 def _matters(rate: Tensor) -> bool:
@@ -165,16 +169,10 @@ def _may_hold(condition: Tensor) -> bool:
     return is_batched(condition) or bool(condition.any())
 
 
-def _square(size: int, spacing: float) -> Grid:
-    if not isinstance(size, int) or not 2 <= size <= 2**14:
-        raise SettingsError(f"size must be from 2 to {2**14:,} pixels, not {size!r}.")
-    if not isinstance(spacing, int | float) or not 0 < spacing < math.inf:
-        raise SettingsError(f"spacing must be a positive number of metres, not {spacing!r}.")
+def square_grid(size: int, spacing: float) -> Grid:
+    metres = positive_number("spacing", spacing) * np.arange(whole_number("size", size, 2, 2**14))
     y, x = (
-        xr.DataArray(
-            spacing * np.arange(size),
-            attrs={"standard_name": f"projection_{name}_coordinate", "units": "m"},
-        )
+        xr.DataArray(metres, attrs={"standard_name": f"projection_{name}_coordinate", "units": "m"})
         for name in "yx"
     )
     return Grid(y=y, x=x)

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mizzle.models.advection.images import fill_gaps
-from mizzle.models.advection.resampling import diffuse
+from mizzle.models.advection.filters import fill_gaps, frequencies, smoothed, thinned
 
 _BANDS_PER_OCTAVE = 2
 # Entries in the tables between values and scores, and the most values that they are built from.
@@ -30,6 +29,8 @@ _MARGIN = 1 / 16
 _DRY_REACH, _DRY_DEPTH = 1 / 40, 1.5
 # New detail is as strong as the old within this share of the frame.
 _NEARBY = 1 / 25
+# A window falls to zero over about this share of the frame.
+_FADE = 1 / 45
 
 
 def normal_scores(image: Tensor, ordered: Tensor) -> Tensor:
@@ -42,8 +43,7 @@ def normal_scores(image: Tensor, ordered: Tensor) -> Tensor:
     ranks = ((below + up_to) / 2).clamp(min=lowest).to(image.dtype)
     scores: Tensor = torch.special.ndtri((ranks / len(ordered)).clamp(1e-4, 1 - 1e-4))
     dry = fill_gaps((image <= ordered[0]).to(image.dtype), known)
-    reach = image.new_tensor((_DRY_REACH * max(image.shape)) ** 2 / 2)
-    depth = _DRY_DEPTH * dry * diffuse(dry, reach, reach).square()
+    depth = _DRY_DEPTH * dry * smoothed(dry, _DRY_REACH).square()
     return fill_gaps(scores - depth, known)
 
 
@@ -67,7 +67,7 @@ class Evolution:
         """`earlier` frames, the youngest first, are carried to the time of `latest`."""
         known = ~latest.isnan()
         values = latest[known]
-        ordered = values[:: 1 + 2 * (len(values) // (2 * _SAMPLE))].sort().values
+        ordered = thinned(values, _SAMPLE).sort().values
         ordered[0], ordered[-1] = values.min(), values.max()
         scores = normal_scores(latest, ordered)
         padded = _with_margin(scores - scores.mean())
@@ -96,7 +96,7 @@ class Evolution:
     def survival(self, lead: float) -> float:
         """The share that is left at `lead` of the slopes by which one interval's motion shows."""
         first = self._kept(self.interval)
-        weights = (self.amplitude * _frequencies(self.shape, first.device)).square() * first**2
+        weights = (self.amplitude * frequencies(self.shape, first)).square() * first**2
         return float(((weights * self._kept(lead) / first).sum() / weights.sum()).nan_to_num(1.0))
 
     def _kept(self, lead: float) -> Tensor:
@@ -131,8 +131,7 @@ class Evolution:
         kept = self._kept(lead)
         expected = self._image(self.spectrum * kept)
         lost = self._image(self.spectrum * (1 - kept.square()).sqrt()).square()
-        reach = lost.new_tensor((_NEARBY * max(lost.shape)) ** 2 / 2)
-        strength = (diffuse(lost, reach, reach).clamp(min=0) / lost.mean()).nan_to_num(0.0).sqrt()
+        strength = (smoothed(lost, _NEARBY).clamp(min=0) / lost.mean()).nan_to_num(0.0).sqrt()
         # Ranks are among all members together, so that some have more rain than others.
         noises = [strength * self._image(self._noise(kept, generator)) for _ in range(_TRIALS)]
         trials = [(expected + sign * noise)[self.known] for noise in noises for sign in (1, -1)]
@@ -155,7 +154,7 @@ class _Table:
 
     @classmethod
     def of(cls, scores: Tensor, ordered: Tensor) -> "_Table":
-        sample = scores[:: 1 + 2 * (len(scores) // (2 * _SAMPLE))].sort().values
+        sample = thinned(scores, _SAMPLE).sort().values
         step = (sample[-1] - sample[0]).clamp(min=1e-6) / (_TABLE - 1)
         places = sample[0] + step * torch.arange(_TABLE, dtype=step.dtype, device=step.device)
         ranks = torch.searchsorted(sample, places) * len(ordered) // len(sample)
@@ -174,14 +173,9 @@ def _with_margin(image: Tensor) -> Tensor:
     return functional.pad(image[None], margins, mode="reflect")[0]
 
 
-def _frequencies(shape: Sequence[int], device: torch.device) -> Tensor:
-    down = torch.fft.fftfreq(shape[0], device=device)[:, None]
-    return torch.hypot(down, torch.fft.rfftfreq(shape[1], device=device))
-
-
 def _bands(image: Tensor) -> Tensor:
     """The band of each wave of the half spectrum, from the longest up."""
-    waves = _frequencies(image.shape, image.device)
+    waves = frequencies(image.shape, image)
     return (_BANDS_PER_OCTAVE * torch.log2((waves * min(image.shape) / 2).clamp(min=1))).long()
 
 
@@ -192,6 +186,5 @@ def _band_sums(first: Tensor, second: Tensor, band: Tensor) -> Tensor:
 def _window(known: Tensor, dtype: torch.dtype) -> Tensor:
     """One well inside `known`, and falling smoothly to zero at its edge."""
     weight = known.to(dtype)
-    reach = weight.new_tensor((max(known.shape) / 64) ** 2)
-    smooth = diffuse(weight, reach, reach)
+    smooth = smoothed(weight, _FADE)
     return weight * (2 * smooth / smooth.max() - 1).clamp(min=0).square()

@@ -2,14 +2,12 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mizzle.models.advection import images as prepare
-from mizzle.models.advection.change import fit_change
+from mizzle.models.advection.change import with_change
 from mizzle.models.advection.field_fit import (
     LENGTHS,
     Intervals,
@@ -18,19 +16,13 @@ from mizzle.models.advection.field_fit import (
     posterior_mean,
     prior_covariance,
 )
+from mizzle.models.advection.first_look import first_look, nothing_to_follow, report_lost
 from mizzle.models.advection.frames import Frames
-from mizzle.models.advection.images import Level
+from mizzle.models.advection.images import Level, coarsened
 from mizzle.models.advection.lattice import Lattice, Nodes
 from mizzle.models.advection.local_shifts import Evidence, measure
 from mizzle.models.advection.motion import Motion
-from mizzle.models.advection.series import Series
-from mizzle.models.advection.tracking import (
-    SHIFT_FLOOR,
-    Tracks,
-    first_look,
-    level_for_change,
-    report_lost,
-)
+from mizzle.models.advection.series import SHIFT_FLOOR, Series, Tracks
 
 _MOST_PIXELS, _COARSEST_SIDE = 600**2, 24
 _MAX_SWEEPS = 8
@@ -40,6 +32,8 @@ _SETTLED = 0.1
 _WIDEST_STEP = 2.0
 # How far matching two frames may be wrong at a node in every interval alike, in pixels.
 _NODE_FLOOR = 0.02
+# Where no one shift stands out, the support that a field needs. Unrelated frames reach about 10.
+_LEAST_SUPPORT = 30.0
 
 
 class FieldTracks(NamedTuple):
@@ -92,35 +86,32 @@ def _about_zero(likelihood: Quadratic, motion: Motion) -> Quadratic:
 
 
 def track_field(frames: Frames, count: int, variability: float) -> FieldTracks:
-    start, durations = first_look(frames, _MOST_PIXELS), torch.from_numpy(frames.seconds).diff()
+    start = first_look(frames, _MOST_PIXELS)
     levels = [
         level._replace(images=level.images.float())
-        for level in prepare.coarsened(start.levels, _COARSEST_SIDE)
+        for level in coarsened(start.levels, _COARSEST_SIDE)
     ]
-    lattice, ground = Lattice(frames.images[0]), torch.from_numpy(frames.ground.copy())
+    lattice = Lattice(frames.images[0])
     nodes = lattice.nodes(count)
     basis = lattice.basis(nodes)
-    pixel = math.sqrt(abs(float(ground.det())))
-    fitter = _Fitter(lattice.distances(nodes) / lattice.extent, pixel, variability)
+    fitter = _Fitter(lattice.distances(nodes) / lattice.extent, frames.pixel, variability)
 
-    winds = start.match.shifts @ ground.T / durations[:, None]
+    winds = (frames.to_wind @ start.match.shifts[..., None])[..., 0]
     winds = torch.where(winds.isnan(), winds.nanmedian(0).values, winds).nan_to_num(0.0)
-    motion = Motion(lattice, basis, durations, basis.new_zeros(2, basis.shape[1]), winds)
+    motion = Motion(lattice, basis, frames.durations, basis.new_zeros(2, basis.shape[1]), winds)
     # In a vortex, the one shift that fits best may fit only one side of it.
     starts = (motion, replace(motion, uniform=torch.zeros_like(winds)))
     motion = max((fitter.refine(levels[-1], s) for s in starts), key=lambda r: r[2].support)[0]
     for level in reversed(levels[:-1] or levels):
         motion, before, evidence = fitter.refine(level, motion)
-    report_lost(
-        int((~evidence.related).sum()) if evidence.information.any() else len(winds), frames
-    )
+    if not evidence.information.any() or not (
+        start.match.found or evidence.support > _LEAST_SUPPORT
+    ):
+        raise nothing_to_follow(frames)
+    report_lost(int((~evidence.related).sum()), frames)
 
     shape, wind, motion = _conclude(fitter, before, evidence, levels[0].factor)
-    level = level_for_change(start)
-    shifts = wind.estimates.T @ torch.linalg.inv(ground).T * durations[:, None] / level.factor
-    spacing = level.factor * ground.norm(dim=0)
-    change = fit_change(level, partial(motion.carry, level), shifts, durations, spacing)
-    return FieldTracks(nodes, shape, Tracks(wind, *change))
+    return FieldTracks(nodes, shape, with_change(wind, frames, start.uncompressed(), motion.carry))
 
 
 def _conclude(

@@ -34,13 +34,16 @@ class Fluctuations:
     component, persistence, variability, interval.
     """
 
-    def __init__(self, times: Tensor, errors: Tensor, typical_variability: float) -> None:
+    def __init__(
+        self, times: Tensor, seen: Tensor, errors: Tensor, typical_variability: float
+    ) -> None:
+        """`seen` is the series, over component and interval."""
         count = len(times)
         self.log_persistence_weights = times.new_tensor(list(PERSISTENCE.values())).log()
         # The posterior of the log variability is about 1 / sqrt(2 count) wide.
         nodes = min(_MAX_NODES, round(7.5 * math.sqrt(count + 2)))
         standard = torch.linspace(-4.5, 4.5, nodes, dtype=times.dtype, device=times.device)
-        self.log_variability_weights = torch.log_softmax(-standard.square() / 2, 0)
+        log_variability_weights = torch.log_softmax(-standard.square() / 2, 0)
         variability = typical_variability * torch.exp(_LOG_SPREAD * standard)
 
         lags = (times[:, None] - times).abs()
@@ -53,8 +56,13 @@ class Fluctuations:
             error_variances.clamp(min=0)[:, :, None] + variability[:, None] ** 2
         )  # c, p, v, i
         log_normaliser = log_diagonal(roots)[:, None] + 0.5 * self.variances.log().sum(-1)
-        self.log_peaks = self.log_variability_weights - log_normaliser - count * HALF_LOG_2PI
+        self.log_peaks = log_variability_weights - log_normaliser - count * HALF_LOG_2PI
         self._last: tuple[Tensor, tuple[Tensor, ...]] | None = None
+        # Given the series: each cell's log weight, and the Normal that it gives the mean.
+        height, curvature, best = self.parabolas(seen)
+        logs = height + self.log_persistence_weights[:, None] - curvature.log() / 2
+        self.log_weights = logs.flatten(1).log_softmax(1)  # c, p and v
+        self._best, self._spread = best.flatten(1), (2 * curvature.flatten(1)).rsqrt()
 
     def parabolas(self, series: Tensor) -> tuple[Tensor, ...]:
         """Each cell's log density as `height - curvature * (mean - best)^2`, for this series.
@@ -73,18 +81,15 @@ class Fluctuations:
         self._last = (series, (as_tensor(self.log_peaks) - misfit / 2, information / 2, best))
         return self._last[1]
 
-    def as_normal(self, series: Tensor) -> tuple[Tensor, Tensor]:
+    def as_normal(self) -> tuple[Tensor, Tensor]:
         """For each component, the Normal with the central 95% of the likelihood of its mean."""
-        height, curvature, best = self.parabolas(series)
-        logs = height + self.log_persistence_weights[:, None] - curvature.log() / 2
-        weights, best = logs.flatten(1).softmax(1), best.flatten(1)
-        spread, levels = (2 * curvature.flatten(1)).rsqrt(), series.new_tensor([[0.025], [0.975]])
+        weights, best, spread = self.log_weights.exp(), self._best, self._spread
+        levels = best.new_tensor([[0.025], [0.975]])
         low, high = (best - 3 * spread).amin(1), (best + 3 * spread).amax(1)
         for _ in range(60):
             middle = (low + high) / 2
-            below = (weights * torch.special.ndtr((middle[..., None] - best) / spread)).sum(
-                -1
-            ) < levels
+            shares = torch.special.ndtr((middle[..., None] - best) / spread)
+            below = (weights * shares).sum(-1) < levels
             low, high = torch.where(below, middle, low), torch.where(below, high, middle)
         return low.mean(0), (low[1] - low[0]) / (2 * 1.96)
 
@@ -93,7 +98,8 @@ class Fluctuating(Distribution):
     """estimate = mean + variability * (autoregressive noise of unit variance) + error
 
     The event is component by interval. Variability and persistence are summed out: left in, they
-    make a funnel that slows chains and that a Gaussian guide cannot cover.
+    make a funnel that slows chains and that a Gaussian guide cannot cover. A draw takes them as the
+    series that was seen weighs them, as it would were they sites of the fit.
     """
 
     event_dim = 2
@@ -129,14 +135,10 @@ class Fluctuating(Distribution):
 
     def _draw(self, noise: Noise) -> Tensor:
         table, series = self.fluctuations, noise.shape[:-1]
-        persistence, variability = (
-            Categorical(logits=weights).draw(series, noise.generator)
-            for weights in (table.log_persistence_weights, table.log_variability_weights)
-        )
-        shared = Noise((*series[:-1], 1), noise.generator).uniform() < _SHARED
-        persistence = torch.where(shared, persistence[..., :1], persistence)
-        component = torch.arange(series[-1], device=persistence.device)
-        spread = as_tensor(table.variances)[component, persistence, variability].sqrt()
+        cell = Categorical(logits=as_tensor(table.log_weights)).draw(series, noise.generator)
+        persistence = cell // table.variances.shape[2]
+        component = torch.arange(series[-1], device=cell.device)
+        spread = as_tensor(table.variances).flatten(1, 2)[component, cell].sqrt()
         mixing = torch.linalg.inv_ex(as_tensor(table.to_independent)).inverse
         every = torch.einsum("cpij,...cj->...cpi", mixing, spread * noise.normal())
         index = persistence[..., None, None].expand(*series, 1, noise.shape[-1])

@@ -4,12 +4,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 import xarray as xr
 from numpy.typing import NDArray
+from torch import Tensor
 
 from mizzle.errors import DataError, choices, listing
 from mizzle.io.times import claims_time, elapsed_seconds, holds_dates, is_time
-from mizzle.models.advection.ground import UNEVEN, axis_of, mean_steps
+from mizzle.models.advection.ground import UNEVEN, mean_steps, role
 
 MIN_SIDE = 16
 MAX_FRAMES = 1500
@@ -24,6 +26,32 @@ class Frames:
     seconds: NDArray[np.float64]
     # Metres east and north (rows) for one step along the images' rows and columns (columns).
     ground: NDArray[np.float64]
+
+    @property
+    def time(self) -> Hashable:
+        return self.images.dims[0]
+
+    @property
+    def durations(self) -> Tensor:
+        return torch.from_numpy(self.seconds).diff()
+
+    @property
+    def pixel(self) -> float:
+        """The side in metres of a square as large as a pixel."""
+        return float(np.sqrt(abs(np.linalg.det(self.ground))))
+
+    @property
+    def to_wind(self) -> Tensor:
+        """For each interval, the matrix from its shift in pixels to the wind east and north."""
+        return torch.from_numpy(self.ground) / self.durations[:, None, None]
+
+    def without_missing(self) -> "Frames":
+        """A frame with no values then counts as absent, and costs one interval rather than two."""
+        images = self.images.load()
+        present = np.array([np.isfinite(frame).any() for frame in images.to_numpy()])
+        if present.all() or present.sum() < 2:
+            return self
+        return Frames(images[present], self.seconds[present], self.ground)
 
     def as_given(self, array: xr.DataArray) -> xr.DataArray:
         """`array`, which has the coordinates of `images`, back in the order of the user's file."""
@@ -104,7 +132,7 @@ def _choose_variable(observations: xr.Dataset | xr.DataArray, variable: str | No
     places = [
         name
         for name, array in observations.data_vars.items()
-        if axis_of(array) in ("longitude", "latitude")
+        if role(array) in ("longitude", "latitude") or "grid_mapping_name" in array.attrs
     ]
     observations = observations.set_coords(places)
     if variable is not None:
@@ -133,7 +161,7 @@ def _choose_variable(observations: xr.Dataset | xr.DataArray, variable: str | No
 def _joined_at_seam(images: xr.DataArray) -> xr.DataArray:
     """A region cut from a 0 to 360 file across Greenwich has its two halves swapped."""
     for coordinate in images.coords.values():
-        if coordinate.ndim == 1 and axis_of(coordinate) == "longitude":
+        if coordinate.ndim == 1 and role(coordinate) == "longitude":
             gaps = np.abs((np.diff(coordinate, append=coordinate[0]) + 180) % 360 - 180)
             if gaps[-1] < (1 + UNEVEN) * np.median(gaps) < gaps.max():
                 return images.roll({coordinate.dims[0]: -1 - int(gaps.argmax())}, roll_coords=True)
@@ -148,4 +176,6 @@ def _turn_upright(images: xr.DataArray, seconds: NDArray[np.float64]) -> Frames:
     if abs(ground[0, 0] * ground[1, 1]) > abs(ground[0, 1] * ground[1, 0]):
         images, ground = images.transpose(images.dims[0], *images.dims[:0:-1]), ground[:, ::-1]
     signs = np.sign([ground[1, 0], ground[0, 1]]).astype(int)
-    return Frames(images[:, :: signs[0], :: signs[1]], seconds, ground * signs)
+    return Frames(
+        images[:, :: signs[0], :: signs[1]], seconds, np.ascontiguousarray(ground * signs)
+    )

@@ -1,7 +1,12 @@
-"""Where an image's pixels lie on the ground."""
+"""Where an image's pixels lie on the ground.
 
-from collections.abc import Hashable
-from typing import Any
+Steps are matrices: metres east and north (rows) for one pixel along the image's rows and columns.
+"""
+
+import logging
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
@@ -9,34 +14,32 @@ from numpy.typing import NDArray
 
 from mizzle.dynamics.grid import Grid
 from mizzle.errors import DataError, listing
+from mizzle.io.projections import to_geographic
+from mizzle.io.roles import role_of
+from mizzle.io.units import convert
+from mizzle.operators.sphere import EARTH_RADIUS
+
+Floats: TypeAlias = NDArray[np.float64]
 
 # How far a step in latitude and longitude may be from the median step.
 UNEVEN = 0.25
-EARTH_RADIUS = 6_371_000.0
-# What marks a coordinate as each axis: its names, its standard name, and its units.
-_SIGNS = {
-    "X": ({"x", "easting", "xc"}, "projection_x_coordinate", set()),
-    "Y": ({"y", "northing", "yc"}, "projection_y_coordinate", set()),
-    "longitude": ({"lon", "longitude"}, "longitude", {"degrees_east", "degree_east", "degrees_e"}),
-    "latitude": ({"lat", "latitude"}, "latitude", {"degrees_north", "degree_north", "degrees_n"}),
-}
+DEGREE = EARTH_RADIUS * np.pi / 180
+# The metres on a map over which its scale and direction are found.
+_NUDGE = 100.0
+
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 
-def axis_of(coordinate: xr.DataArray) -> str | None:
-    attrs, name = coordinate.attrs, str(coordinate.name).lower()
-    for axis, (_, standard_name, units) in _SIGNS.items():
-        if attrs.get("standard_name") == standard_name or str(attrs.get("units")).lower() in units:
-            return axis
-    by_name = next((axis for axis, (names, *_) in _SIGNS.items() if name in names), None)
-    return by_name or (attrs.get("axis") if attrs.get("axis") in ("X", "Y") else None)
+def role(coordinate: xr.DataArray) -> str | None:
+    return role_of(coordinate.name, coordinate.attrs)
 
 
 def positions(image: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
     """The coordinates that place an image's pixels: longitude and latitude, or else x and y."""
-    found = {axis_of(c): c for c in image.coords.values() if c.ndim}
+    found = {role(c): c for c in image.coords.values() if c.ndim}
     if "longitude" in found and "latitude" in found:
         return found["longitude"], found["latitude"]
-    for axis in "XY":
+    for axis in "xy":
         if axis not in found or found[axis].ndim != 1:
             raise DataError(
                 f"Cannot tell where the pixels of {image.name!r} lie. Give {listing(image.dims)} "
@@ -48,41 +51,76 @@ def positions(image: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
                 f'Coordinate {name!r} has no units. State them: {name} = "km" under '
                 "[observations.units], or in its attributes."
             )
-    return found["X"], found["Y"]
+    return found["x"], found["y"]
 
 
-def mean_steps(image: xr.DataArray) -> NDArray[np.float64]:
-    """Metres east and north (rows) for one step along the image's rows and columns (columns)."""
+def mean_steps(image: xr.DataArray) -> Floats:
     pair = positions(image)
-    if axis_of(pair[0]) == "longitude":
+    if role(pair[0]) == "longitude":
         longitude, latitude = (
-            np.radians(c.transpose(*image.dims).to_numpy().astype(float))
-            for c in xr.broadcast(*pair)
+            c.variable.set_dims(image.sizes).to_numpy().astype(np.float64) for c in pair
         )
-        each = [_ground_steps(longitude, latitude, axis, image.dims[axis]) for axis in (0, 1)]
-        return np.stack(each, 1, dtype=np.float64)
-    steps = np.zeros((2, 2))
-    for row, coordinate in enumerate(pair):
+        return np.stack([_mean_step(longitude, latitude, image, axis) for axis in (0, 1)], 1)
+    x, y = np.meshgrid(*(np.linspace(float(c[0]), float(c[-1]), 9) for c in pair))
+    return np.asarray(map_steps(image, x, y).mean((0, 1)))
+
+
+def map_steps(image: xr.DataArray, x: Floats, y: Floats) -> Floats:
+    """The steps (last two axes) at these values of an image's x and y, under any grid mapping."""
+    mappings = (c.attrs for c in image.coords.values() if "grid_mapping_name" in c.attrs)
+    mapping = next((m for m in mappings if m["grid_mapping_name"] != "latitude_longitude"), {})
+    steps, units = np.zeros((2, 2)), []
+    for row, coordinate in enumerate(positions(image)):
         name = str(coordinate.name)
-        steps[row, image.dims.index(coordinate.dims[0])] = Grid((), **{name: coordinate}).spacing(
-            name
-        )
-    return steps
+        units.append(_metres_a_unit(coordinate, mapping))
+        grid = Grid((), **{name: units[row] * coordinate.to_numpy().astype(np.float64)})
+        steps[row, image.dims.index(coordinate.dims[0])] = grid.spacing(name)
+    if mapping:
+        try:
+            return _distortion(mapping, units[0] * x, units[1] * y) @ steps
+        except DataError as error:
+            _warn_once(f"{error} Without those, x and y are taken to be east and north.")
+    return np.broadcast_to(steps, (*x.shape, 2, 2))
 
 
-def _ground_steps(
-    longitude: NDArray[Any], latitude: NDArray[Any], axis: int, dim: Hashable
-) -> NDArray[Any]:
-    """The mean metres east and north from one pixel to the next along `axis`."""
-    turn = (np.diff(longitude, axis=axis) + np.pi) % (
-        2 * np.pi
-    ) - np.pi  # Across the date line too.
-    rise = np.diff(latitude, axis=axis)
-    steps = EARTH_RADIUS * np.stack([turn * np.cos(np.delete(latitude, -1, axis) + rise / 2), rise])
-    lengths = np.nanmean(np.hypot(*steps), 1 - axis)
-    if not (np.abs(lengths / np.median(lengths) - 1) < UNEVEN).all():
+def _metres_a_unit(coordinate: xr.DataArray, mapping: Mapping[Any, Any]) -> float:
+    units = str(coordinate.attrs["units"])
+    if "perspective_point_height" in mapping and units.lower().startswith("rad"):
+        return float(mapping["perspective_point_height"])  # A geostationary satellite's angles.
+    return float(convert(np.ones(1), units, "m", f"Coordinate {coordinate.name!r}")[0])
+
+
+def _distortion(mapping: Mapping[Any, Any], x: Floats, y: Floats) -> Floats:
+    """Metres east and north for a metre along the map's x and y."""
+    places = to_geographic(mapping, np.stack([y, y, y + _NUDGE]), np.stack([x, x + _NUDGE, x]))
+    latitude, longitude = (np.where(np.isfinite(angles), angles, np.nan) for angles in places)
+    metres = _metres(longitude[1:] - longitude[0], latitude[1:] - latitude[0], latitude[0])
+    distortion = np.moveaxis(metres, (0, 1), (-2, -1)) / _NUDGE
+    on_earth = np.isfinite(distortion).all((-2, -1))
+    if not on_earth.any():
         raise DataError(
-            f"The pixels are not evenly spaced along {dim!r}: steps run from {lengths.min():.0f} "
-            f"to {lengths.max():.0f} m. Cut out a smaller region, or interpolate to an even grid."
+            "The grid mapping puts the image off the Earth. Give it a latitude and a longitude."
         )
-    return np.asarray(np.nanmean(steps, (1, 2)))
+    return np.where(on_earth[..., None, None], distortion, distortion[on_earth].mean(0))
+
+
+def _metres(turn: Floats, rise: Floats, latitude: Floats) -> Floats:
+    """East and north (first axis), for small changes of longitude and latitude."""
+    turn = (turn + 180) % 360 - 180  # Across the date line too.
+    return DEGREE * np.stack([turn * np.cos(np.radians(latitude + rise / 2)), rise])
+
+
+def _mean_step(longitude: Floats, latitude: Floats, image: xr.DataArray, axis: int) -> Floats:
+    turn, rise = (np.diff(angles, axis=axis) for angles in (longitude, latitude))
+    steps = np.ma.masked_invalid(_metres(turn, rise, np.delete(latitude, -1, axis)))
+    lengths = np.ma.hypot(*steps).mean(1 - axis).compressed()
+    if (
+        not len(lengths)
+        or not (np.abs(lengths - np.median(lengths)) < UNEVEN * np.median(lengths)).all()
+    ):
+        raise DataError(
+            f"The pixels are not evenly spaced along {image.dims[axis]!r}: steps run from "
+            f"{min(lengths, default=0):.0f} to {max(lengths, default=0):.0f} m. Cut out a smaller "
+            "region, or interpolate to an even grid."
+        )
+    return np.asarray(steps.mean((1, 2)))

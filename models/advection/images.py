@@ -1,16 +1,17 @@
 """Preparing frames for tracking: scaling, gaps, fixed features and coarser copies."""
 
 import math
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from mizzle.errors import DataError
 from mizzle.execution.tensors import as_floats
+from mizzle.models.advection.filters import blur, fill_gaps, halve, laplacian, thinned
 from mizzle.models.advection.frames import Frames
 
 _FEWEST_FRAMES_FOR_FIXED_FEATURES = 4
@@ -44,13 +45,26 @@ def standardise(frames: Frames, most_pixels: int) -> tuple[Tensor, int]:
         raise DataError(
             f"There is no cloud to follow: every frame of {frames.images.name!r} is blank."
         )
-    centre = np.median(known[:: 1 + 2 * (len(known) // 2**20)])
+    if _accumulates(values):
+        raise DataError(
+            f"No pixel of {frames.images.name!r} ever falls, so it is a running total, where old "
+            f"rain stays put. Give its change in each interval: data.diff({frames.time!r})."
+        )
+    centre = np.median(thinned(known, 2**19))
     values -= centre
     known -= centre
     values /= np.abs(known, out=known).mean()
     del known
     images = torch.from_numpy(values)
     return images.masked_fill_(_fixed_features(images), math.nan), factor
+
+
+def _accumulates(values: NDArray[np.float64]) -> bool:
+    """Whether the frames rise in every interval and, but for rounding, never fall."""
+    changes = (later - earlier for earlier, later in pairwise(values))
+    return len(values) > 2 and all(
+        np.fmin.reduce(change, None) > -1e-3 * np.fmax.reduce(change, None) for change in changes
+    )
 
 
 def _coarsened(frame: NDArray[Any], filled: NDArray[np.bool_], factor: int) -> NDArray[np.float64]:
@@ -62,7 +76,7 @@ def _coarsened(frame: NDArray[Any], filled: NDArray[np.bool_], factor: int) -> N
     known = ~image.isnan()
     layers = [image.nan_to_num_(0.0), known.to(image.dtype)]
     for _ in range(factor.bit_length() - 1):
-        layers = [_halve(blur(layer, 1)) for layer in layers]
+        layers = [halve(blur(layer, 1)) for layer in layers]
     return torch.where(layers[1] >= 0.5, layers[0] / layers[1], math.nan).numpy()
 
 
@@ -86,11 +100,6 @@ def filled_areas(values: NDArray[Any]) -> NDArray[np.bool_]:
     beside = np.maximum(first, second)[edge]
     steep = np.bincount(beside, jumps[edge] > 10 * jumps[inside].mean(), count + 1)
     return np.asarray((steep > 0.7 * np.bincount(beside, minlength=count + 1))[areas])
-
-
-def without_background(images: Tensor) -> Tensor:
-    """The frames less their mean, which takes out whatever lies still under the cloud."""
-    return images - images.nanmean(0)
 
 
 def compress(images: Tensor) -> Tensor:
@@ -138,54 +147,6 @@ def coarsened(levels: list[Level], smallest_side: int) -> list[Level]:
     shape = finer.images.shape[1:]
     if math.prod(shape) < 4 * smallest_side**2 or min(shape) < min(64, 2 * smallest_side):
         return levels
-    coarse = torch.stack([_halve(blur(image, 1)) for image in finer.images])
-    known = torch.stack([_halve(mask.to(coarse.dtype)) >= 0.5 for mask in finer.known])
+    coarse = torch.stack([halve(blur(image, 1)) for image in finer.images])
+    known = torch.stack([halve(mask.to(coarse.dtype)) >= 0.5 for mask in finer.known])
     return coarsened([*levels, Level(coarse, known, 2 * finer.factor)], smallest_side)
-
-
-def _halve(image: Tensor) -> Tensor:
-    return functional.avg_pool2d(image[None], 2, ceil_mode=True)[0]
-
-
-def fill_gaps(image: Tensor, known: Tensor) -> Tensor:
-    """Each gap takes its values from the finest coarsening of the image that covers it."""
-    if known.all():
-        return image
-    if not known.any():
-        return torch.zeros_like(image)
-    zeroed, weight = torch.where(known, image, 0.0), known.to(image.dtype)
-    near = blur(weight, 1)
-    image = torch.where(known, image, blur(zeroed, 1) / near)
-    coarse_weight = _halve(weight)
-    coarse = fill_gaps(_halve(zeroed) / coarse_weight, coarse_weight > 0)
-    smooth = functional.interpolate(coarse[None, None], scale_factor=2, mode="bilinear")[0, 0]
-    return torch.where(near > 0, image, smooth[: image.shape[0], : image.shape[1]])
-
-
-def _padded(image: Tensor, width: int) -> Tensor:
-    return functional.pad(image[None], (width,) * 4, mode="replicate")[0]
-
-
-def blur(image: Tensor, passes: int) -> Tensor:
-    """Binomial smoothing: each pass adds half a pixel squared of variance."""
-    image = _padded(image, passes)
-    for _ in range(2 * passes):
-        image = image[1:] + image[:-1]
-        image = image[:, 1:] + image[:, :-1]
-    return image / 16.0**passes
-
-
-def laplacian(image: Tensor, down: float = 1.0, across: float = 1.0) -> Tensor:
-    wide = _padded(image, 1)
-    rows = wide[2:, 1:-1] + wide[:-2, 1:-1] - 2 * image
-    return down * rows + across * (wide[1:-1, 2:] + wide[1:-1, :-2] - 2 * image)
-
-
-def slopes(image: Tensor) -> Tensor:
-    """The derivatives along rows and columns, by fourth-order differences."""
-    wide = _padded(image, 2)
-    both = []
-    for axis, strip in enumerate((wide[:, 2:-2], wide[2:-2])):
-        a, b, _, c, d = (strip.narrow(axis, start, image.shape[axis]) for start in range(5))
-        both.append(torch.add(a - d, c - b, alpha=8))
-    return torch.stack(both) / 12

@@ -1,7 +1,6 @@
 """A coarse lattice over an image, on which a smooth wind is followed; and the wind's own nodes."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,12 +12,12 @@ from torch import Tensor
 from mizzle.errors import DataError
 from mizzle.execution.tensors import as_floats, as_tensor
 from mizzle.io.units import convert
-from mizzle.models.advection.ground import EARTH_RADIUS, axis_of, mean_steps, positions
-from mizzle.models.advection.images import fill_gaps
+from mizzle.models.advection.filters import fill_gaps
+from mizzle.models.advection.ground import DEGREE, map_steps, mean_steps, positions, role
 from mizzle.models.advection.resampling import look_up, to_grid
 
-_CLOSEST_POINTS = 3
-_DEGREE = EARTH_RADIUS * math.pi / 180
+# Along the image's longer side, and the fewest pixels from one to the next.
+_MOST_POINTS, _CLOSEST_POINTS = 49, 3
 # The turn, in radians, that a trajectory may make in one step.
 _TURN = 0.15
 
@@ -51,36 +50,38 @@ class Nodes:
 class Lattice:
     """Points from corner to corner of an image. Tensors are in the current placement."""
 
-    def __init__(self, image: xr.DataArray, points: int = 49) -> None:
+    def __init__(self, image: xr.DataArray) -> None:
         self.shape = image.shape
-        apart = max(_CLOSEST_POINTS, (max(self.shape) - 1) / (points - 1))
+        apart = max(_CLOSEST_POINTS, (max(self.shape) - 1) / (_MOST_POINTS - 1))
         # The pixel rows and columns at which the points lie.
         self.axes = [np.linspace(0, n - 1, max(4, round((n - 1) / apart) + 1)) for n in self.shape]
         self.spacing = as_tensor([axis[1] for axis in self.axes])[:, None, None]
         self._labels = positions(image)
-        self._geographic = axis_of(self._labels[0]) == "longitude"
+        self._geographic = role(self._labels[0]) == "longitude"
         self.east, self.north = (self._at_points(c, image) for c in self._labels)
         self._upsampling: dict[int, list[Tensor]] = {}
 
-        steps = mean_steps(image)
-        self.extent = float(np.max(np.hypot(*steps) * (np.array(self.shape) - 1)))
+        sides = np.hypot(*mean_steps(image)) * (np.array(self.shape) - 1)
+        self.extent = float(sides.max())
+        # `_metres` are on the ground, for a unit of the coordinates that point east and north.
         if self._geographic:
-            self._metres = _DEGREE * np.array([math.cos(math.radians(self.north.mean())), 1])
+            self._metres = DEGREE * np.array([math.cos(math.radians(self.north.mean())), 1])
             # Near a pole, a step in longitude is no step at all.
             narrowing = np.cos(np.radians(self.north)).clip(0.02)
             east, north = (
                 np.stack([*np.gradient(c, *self.axes)], -1) for c in (self.east, self.north)
             )
-            steps = _DEGREE * np.stack([east * narrowing[..., None], north], -2)
+            steps = DEGREE * np.stack([east * narrowing[..., None], north], -2)
         else:
-            self._metres = np.array([_in(np.ones(1), c, "m")[0] for c in self._labels])
-            steps = np.broadcast_to(steps, (*self.east.shape, 2, 2))
+            along = [image.dims.index(label.dims[0]) for label in self._labels]
+            self._metres = sides[along] / [np.ptp(self.east), np.ptp(self.north)]
+            steps = map_steps(image, self.east, self.north)
         # Pixels along rows and columns for a metre east and north, at each point (last two axes).
         self.per_metre = as_tensor(np.moveaxis(np.linalg.pinv(steps), (0, 1), (2, 3)))
 
     def _at_points(self, coordinate: xr.DataArray, image: xr.DataArray) -> NDArray[np.float64]:
         values = as_floats(coordinate.variable.set_dims(image.sizes))
-        if axis_of(coordinate) == "longitude":
+        if role(coordinate) == "longitude":
             known = values[np.isfinite(values)]
             middle = values[len(values) // 2, values.shape[1] // 2]
             middle = middle if np.isfinite(middle) else known[len(known) // 2]
@@ -104,11 +105,11 @@ class Lattice:
             attrs = {k: label.attrs[k] for k in ("standard_name", "units") if k in label.attrs}
             if self._geographic:
                 attrs = {
-                    "standard_name": axis_of(label),
+                    "standard_name": role(label),
                     "units": "degrees_north" if axes else "degrees_east",
                 }
             else:
-                attrs["axis"] = axis_of(label)
+                attrs["axis"] = "Y" if axes else "X"
             places = np.linspace(values.min(), values.max(), size)
             axes.append(xr.DataArray(places, dims=str(label.name), name=label.name, attrs=attrs))
         return Nodes(axes[1], axes[0])
@@ -127,15 +128,16 @@ class Lattice:
             (self.east, self._labels[0], nodes.east),
         ):
             knots = axis.to_numpy().astype(np.float64)
-            if axis_of(axis) != axis_of(label):
+            if role(axis) != role(label):
                 raise DataError(
                     f"The wind lies along {axis.name!r}, but the frames along {label.name!r}. "
                     "Give both the same kind of coordinates."
                 )
-            if axis_of(axis) == "longitude":
+            if role(axis) == "longitude":
                 values = values + 360 * np.round((knots.mean() - values.mean()) / 360)
             elif not self._geographic:
-                values = _in(values, label, axis.attrs["units"])
+                owner = f"Coordinate {label.name!r}"
+                values = convert(values, label.attrs["units"], axis.attrs["units"], owner)
             reach = knots[1] - knots[0]
             if values.min() < knots[0] - reach or values.max() > knots[-1] + reach:
                 raise DataError(
@@ -174,18 +176,14 @@ class Lattice:
         down, across = (weights.to(field) for weights in self._upsampling[factor])
         return down @ (field @ across.T)
 
-    def pooling(self, factor: int, shape: Sequence[int]) -> list[Tensor]:
+    def pooling(self, factor: int) -> list[Tensor]:
         """For each axis, how the pixels of a coarsened image are shared out between the points."""
         shares = []
-        for axis, size in zip(self.axes, shape, strict=True):
-            centres = (factor * (np.arange(size) + 0.5) - 0.5).clip(0, axis[-1])
+        for axis, size in zip(self.axes, self.shape, strict=True):
+            centres = _centres(size, factor).clip(0, axis[-1])
             shares.append(as_tensor((1 - np.abs(axis[:, None] - centres) / axis[1]).clip(0)))
         return shares
 
 
 def _centres(size: int, factor: int) -> NDArray[np.float64]:
     return factor * (np.arange(math.ceil(size / factor)) + 0.5) - 0.5
-
-
-def _in(values: NDArray[np.float64], label: xr.DataArray, units: str) -> NDArray[np.float64]:
-    return convert(values, label.attrs["units"], units, f"Coordinate {label.name!r}")

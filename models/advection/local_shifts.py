@@ -6,13 +6,12 @@ places by the size of their residual.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mizzle.models.advection import images as prepare
+from mizzle.models.advection.filters import slopes
 from mizzle.models.advection.images import Level
 from mizzle.models.advection.motion import Motion, fetch
 from mizzle.models.advection.regression import Bands, Problem, Sums, weighted
@@ -44,19 +43,17 @@ class Evidence(NamedTuple):
 
 
 def measure(level: Level, motion: Motion) -> Evidence:
-    bands, lattice, count = (
-        Bands(level.images, symmetric=True),
-        motion.lattice,
-        len(motion.durations),
-    )
+    bands = Bands(level.images, symmetric=True)
+    lattice, count = motion.lattice, len(motion.durations)
     sample = {i: _problem(level, motion, i) for i in range(0, count, math.ceil(count / _SAMPLE))}
     sums = [bands.sums(problem) for problem in sample.values()]
     if not any(s.gram.any() for s in sums):
         sums = [bands.sums(_problem(level, motion, index)) for index in range(count)]
-    weights = bands.weights(sums)
-    colour, density, support = _spectral_summary(bands, sums, weights)
+    total = Sums.total(sums)
+    weights = bands.weights(total, len(sums))
+    colour, density, support = _spectral_summary(bands, total, weights)
 
-    down, across = (w.to(level.images) for w in lattice.pooling(level.factor, bands.shape))
+    down, across = (w.to(level.images) for w in lattice.pooling(level.factor))
     pooled = []
     for index in range(count):
         problem = sample.pop(index, None) or _problem(level, motion, index)
@@ -97,7 +94,9 @@ def measure(level: Level, motion: Motion) -> Evidence:
     information = torch.einsum("pcd,tpde,pfe->tpcf", to_wind, _matrices(gram), to_wind)
     information = scale[..., None] ** 2 * information / colour
     # Frames with nothing in common give no band any weight, and so zero over zero.
-    return Evidence(score.nan_to_num(0.0), information.nan_to_num(0.0), related, support)
+    return Evidence(
+        score.nan_to_num(0.0), information.nan_to_num(0.0), related, len(sums) * support
+    )
 
 
 def _problem(level: Level, motion: Motion, index: int) -> Problem:
@@ -111,25 +110,22 @@ def _problem(level: Level, motion: Motion, index: int) -> Problem:
         )
         for i, share in ((index, -0.5), (index + 1, 0.5))
     )
-    return Problem(earlier - later, prepare.slopes(earlier), prepare.slopes(later), before * after)
+    return Problem(earlier - later, slopes(earlier), slopes(later), before * after)
 
 
-def _spectral_summary(
-    bands: Bands, sums: Sequence[Sums], weights: Tensor
-) -> tuple[float, float, float]:
+def _spectral_summary(bands: Bands, total: Sums, weights: Tensor) -> tuple[float, float, float]:
     """What the spectra say of the weighted images.
 
     These are: the score's variance over what white residuals would give it; the independent values
-    that a pixel is worth; and the support for the frames' being related.
+    that a pixel is worth; and the support for a pair of frames' being related.
     """
-    _, jacobian, gram, noise = (torch.stack(x).sum(0).double() for x in zip(*sums, strict=True))
-    signal, power = (x.diagonal(0, 1, 2).sum(1) for x in (jacobian, gram))
+    signal, power, noise = (x.double() for x in (*total.traces(), total.noise))
     weights, sizes, pixels = weights.double(), bands.sizes.double(), bands.shape.numel()
     colour = weighted(power * noise, weights**2) / weighted(power, weights)
     colour = colour / (weighted(noise * sizes, weights) / pixels)
     density = weighted(power, weights) ** 2 / weighted(power**2 / sizes, weights**2) / pixels
     correlation = (signal / (2 * power - signal)).nan_to_num(0.0).clamp(0, 0.999)
-    support = -0.5 * len(sums) * (sizes * torch.log1p(-(correlation**2))).sum()
+    support = -0.5 * (sizes * torch.log1p(-(correlation**2))).sum()
     return float(colour.nan_to_num(1.0)), float(density.nan_to_num(0.0)), float(support)
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mizzle.models.advection.filters import diffuse
 from mizzle.models.advection.images import Level
-from mizzle.models.advection.resampling import diffuse
 
 # The longest shift, as a share of the frame.
 REACH = 0.5

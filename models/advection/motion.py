@@ -6,8 +6,8 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from mizzle.models.advection.filters import odd_differences
 from mizzle.models.advection.images import Level
 from mizzle.models.advection.lattice import Lattice
 from mizzle.models.advection.resampling import (
@@ -67,9 +67,6 @@ def _in_phase(image: Tensor, fraction: Tensor) -> Tensor:
 
     Its error is t (1 - t) (1 - 2 t) / 6 times the third derivative along each axis.
     """
-    wide = functional.pad(image[None], (2, 2, 2, 2), mode="replicate")[0]
-    for axis, strip, t in zip((1, 0), (wide[2:-2], wide[:, 2:-2]), fraction, strict=True):
-        a, b, _, c, d = (strip.narrow(axis, start, image.shape[axis]) for start in range(5))
-        third = (d - a).sub_(c - b, alpha=2)
-        image = torch.addcmul(image, t * (1 - t) * (1 - 2 * t), third, value=-_PHASE / 12)
+    for third, t in zip(odd_differences(image, 2)[::-1], fraction, strict=True):
+        image = torch.addcmul(image, t * (1 - t) * (1 - 2 * t), third, value=_PHASE / 12)
     return image

@@ -21,6 +21,7 @@ from mizzle.models.advection.images import filled_areas
 from mizzle.models.advection.lattice import Lattice
 from mizzle.models.advection.resampling import depth_inside, look_up_linearly, to_grid
 from mizzle.models.advection.wind_draws import uniform_winds, winds_at_points
+from mizzle.models.declaring import whole_number
 from mizzle.program.tracing import MAX_RESULT_BYTES
 
 # How many earlier frames may show how long each scale lasts, and how much of each must be in view.
@@ -45,14 +46,14 @@ def nowcast(
     `wind_field` or `cloud_advection`. With `evolve`, its pattern also changes at random, each scale
     as fast as it did in the last few frames, and the wind's local detail fades with it. Without,
     the spread is only that of the wind, and far too small for rain. What comes from outside the
-    frame is unknown, and NaN.
+    frame is unknown, and NaN. The frames follow at the usual interval of `observations`, whose
+    `variable` is needed only where several hold images. `seed`, `device` and `dtype` are as for
+    `mz.infer`.
     """
-    for name, number in (("steps", steps), ("members", members)):
-        if not isinstance(number, int | np.integer) or number < 1:
-            raise SettingsError(f"{name} must be a positive whole number, not {number!r}.")
+    steps, members = whole_number("steps", steps), whole_number("members", members)
     key, placement = Key.from_seed(seed), Placement.parse(dtype, device)
     frames = find_frames(observations, variable)
-    shape = (int(members), int(steps), *frames.images.shape[1:])
+    shape = (members, steps, *frames.images.shape[1:])
     if (size := math.prod(shape) * placement.dtype.itemsize) > MAX_RESULT_BYTES:
         raise SettingsError(
             f"This nowcast would take {size / 2**30:,.1f} GiB; the limit is "
@@ -62,7 +63,7 @@ def nowcast(
 
     with torch.no_grad(), placement.active():
         lattice, recent = Lattice(frames.images[0]), _recent(frames)
-        winds = winds_at_points(fit, lattice, shape[0])
+        winds = winds_at_points(fit, lattice, members)
         patterns: Iterable[Iterable[Tensor]] = repeat(repeat(recent[-1]))
         leads, lasting = [interval * (step + 1) for step in range(steps)], [1.0] * steps
         if evolve:
@@ -71,7 +72,7 @@ def nowcast(
             patterns = evolution.members(leads, members, key.generator(placement.device))
             lasting = [min(evolution.survival(lead), 1.0) for lead in leads]
         # Local motion belongs partly to the cells that showed it, and fades as they do.
-        uniform, moved = uniform_winds(fit, shape[0])[..., None, None], list[Tensor]()
+        uniform, moved = uniform_winds(fit, members)[..., None, None], list[Tensor]()
         for share in lasting:
             velocities = lattice.velocity(torch.lerp(uniform, winds, share))
             moved.append(lattice.follow(velocities, -interval, *moved[-1:]))
@@ -80,7 +81,7 @@ def nowcast(
             for step, pattern in zip(range(steps), stages, strict=False):
                 result[member, step] = _carried(pattern, lattice, moved[step][member])
 
-    images, time = frames.images, frames.images.dims[0]
+    images, time = frames.images, frames.time
     coords = {name: c.variable for name, c in images.coords.items() if time not in c.dims}
     coords[time] = xr.Variable(time, times, images[time].attrs)
     array = xr.DataArray(result.cpu().numpy(), coords, ("member", *images.dims), attrs=images.attrs)
@@ -91,7 +92,7 @@ def nowcast(
 
 def _next_times(frames: Frames, steps: int) -> tuple[NDArray[Any], float]:
     """The times that follow at the frames' usual interval, and that interval in seconds."""
-    times, gaps = frames.images[frames.images.dims[0]].to_numpy(), np.diff(frames.seconds)
+    times, gaps = frames.images[frames.time].to_numpy(), np.diff(frames.seconds)
     usual = int(np.argsort(gaps)[(len(gaps) - 1) // 2])
     step = times[usual + 1] - times[usual]
     return np.array([times[-1] + step * (i + 1) for i in range(steps)]), float(gaps[usual])
@@ -121,7 +122,8 @@ def _learn(recent: Tensor, seconds: NDArray[Any], lattice: Lattice, velocity: Te
             "No earlier frame overlaps the last one, so nothing shows how the pattern changes. "
             "Give more frames, or evolve=False."
         )
-    images, ages = zip(*{0: usable[0], len(usable) - 1: usable[-1]}.values(), strict=True)
+    # The youngest and the oldest.
+    images, ages = zip(*usable[:: max(1, len(usable) - 1)], strict=True)
     return Evolution.learn(recent[-1], images, ages)
 
 

@@ -5,11 +5,13 @@ by its signal over its noise, as measured on the whole sequence, so the data cho
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from mizzle.models.advection.filters import frequencies
 
 # Shorter waves than this many pixels are aliased, and interpolation distorts them.
 _SHORTEST_WAVE = 4.0
@@ -37,6 +39,14 @@ class Sums(NamedTuple):
     gram: Tensor  # band, 2, 2
     noise: Tensor  # band
 
+    @classmethod
+    def total(cls, sums: Iterable["Sums"]) -> "Sums":
+        return cls(*(torch.stack(parts).sum(0) for parts in zip(*sums, strict=True)))
+
+    def traces(self) -> tuple[Tensor, Tensor]:
+        """For each band, the power that the two views share, and that of the instrument."""
+        return self.jacobian.diagonal(0, 1, 2).sum(1), self.gram.diagonal(0, 1, 2).sum(1)
+
 
 class Bands:
     """The waves that fit in a frame, in bands of wavelength.
@@ -46,16 +56,13 @@ class Bands:
 
     def __init__(self, like: Tensor, *, symmetric: bool) -> None:
         self.shape, self.symmetric = like.shape[-2:], symmetric
-        options = {"dtype": like.dtype, "device": like.device}
-        down = torch.fft.fftfreq(self.shape[0], **options)[:, None]
-        across = torch.fft.rfftfreq(self.shape[1], **options)
-        frequency = torch.hypot(down, across).flatten()
+        frequency = frequencies(self.shape, like).flatten()
         self.kept = torch.nonzero((frequency > 0) & (frequency <= 1 / _SHORTEST_WAVE))[:, 0]
         lowest = math.sqrt(_FEWEST_WAVES_A_BAND / (math.pi * self.shape.numel()))
         octaves = -torch.log2(frequency[self.kept].clamp(min=lowest) * _SHORTEST_WAVE)
         self.band = (octaves * _BANDS_PER_OCTAVE).long()
         # Each wave of a half spectrum stands for its mirror image too, except in the first column.
-        self.multiplicity = 2 - (self.kept % len(across) == 0).to(like.dtype)
+        self.multiplicity = 2 - (self.kept % (self.shape[1] // 2 + 1) == 0).to(like.dtype)
         self.sizes = torch.bincount(self.band, self.multiplicity).clamp(min=1)
 
     def _spectra(self, problem: Problem) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -87,11 +94,10 @@ class Bands:
             self._sum(residual, residual) / self.sizes,
         )
 
-    def weights(self, sums: Sequence[Sums]) -> Tensor:
+    def weights(self, total: Sums, intervals: int) -> Tensor:
         """Signal over noise in each band; zero where the two views agree no more than by chance."""
-        _, jacobian, gram, noise = (torch.stack(parts).sum(0) for parts in zip(*sums, strict=True))
-        signal, power = (x.diagonal(0, 1, 2).sum(1) for x in (jacobian, gram))
-        chance = 2 / torch.sqrt(self.sizes * len(sums))
+        (signal, power), noise = total.traces(), total.noise
+        chance = 2 / torch.sqrt(self.sizes * intervals)
         coherent = (signal / power - chance.clamp(max=0.5)).nan_to_num(0.0).clamp(0, 1)
         # Even perfect frames leave some error, which must not look like infinite precision.
         weights = coherent / (noise + 1e-8 * noise.max() + 1e-20)

@@ -1,6 +1,7 @@
-"""Moving and spreading images: by one shift, along a wind field, and by diffusion."""
+"""Moving images: by one shift, or along a wind field.
 
-import math
+Past its edges an image keeps the values there, or with `empty_outside` falls to zero in one pixel.
+"""
 
 import numpy as np
 import torch
@@ -11,17 +12,16 @@ from torch.nn import functional
 _CACHED_VALUES = 2**16
 
 
-def translate(images: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """Move images by any number of pixels. Also returns how far each pixel came from inside.
+def translate(images: Tensor, rows: Tensor, columns: Tensor, empty_outside: bool = False) -> Tensor:
+    """Move images by any number of pixels.
 
     Cubic convolution has a continuous derivative in the shift, and never amplifies a wave.
     """
-    images, inside_rows = _translate_axis(images, rows[..., None, None], -2)
-    images, inside_columns = _translate_axis(images, columns[..., None, None], -1)
-    return images, inside_rows * inside_columns
+    images = _translate_axis(images, rows[..., None, None], -2, empty_outside)
+    return _translate_axis(images, columns[..., None, None], -1, empty_outside)
 
 
-def _translate_axis(images: Tensor, shift: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+def _translate_axis(images: Tensor, shift: Tensor, axis: int, empty_outside: bool) -> Tensor:
     size = images.shape[axis]
     places = torch.arange(-1, size + 2, device=images.device).view(-1, *[1] * (-1 - axis))
     whole = torch.floor(-shift).detach().nan_to_num(0.0).clamp(-size - 2, size + 2)
@@ -29,17 +29,20 @@ def _translate_axis(images: Tensor, shift: Tensor, axis: int) -> tuple[Tensor, T
     window = images.gather(axis, taps)
 
     t = (-shift - whole).clamp(0, 1)
-    weights = (
+    weights = [
         t * (t * (2 - t) - 1) / 2,
         t * t * (3 * t - 5) / 2 + 1,
         t * (t * (4 - 3 * t) + 1) / 2,
         t * t * (t - 1) / 2,
-    )
+    ]
+    if empty_outside:
+        source = places[1:-2] - shift
+        inside = torch.minimum(source + 1, size - source).clamp(0, 1)
+        weights = [weight * inside for weight in weights]
     moved = weights[0] * window.narrow(axis, 0, size)
     for offset in (1, 2, 3):
         moved = torch.addcmul(moved, weights[offset], window.narrow(axis, offset, size))
-    source = places[1:-2] - shift
-    return moved, torch.minimum(source + 1, size - source).clamp(0, 1)
+    return moved
 
 
 def _gatherable(images: Tensor, taps: Tensor, axis: int) -> tuple[Tensor, Tensor]:
@@ -87,7 +90,9 @@ def bends(grid: Tensor) -> Tensor:
     return torch.addcmul(t, t, t, value=-1)
 
 
-def look_up(layers: Tensor, grid: Tensor, bend: Tensor | None = None) -> Tensor:
+def look_up(
+    layers: Tensor, grid: Tensor, bend: Tensor | None = None, empty_outside: bool = False
+) -> Tensor:
     """`layers` (..., layer, row, column) at the places in `grid`, to third order.
 
     Along one axis, the cubic convolution of `translate` is linear interpolation of the image, less
@@ -100,39 +105,25 @@ def look_up(layers: Tensor, grid: Tensor, bend: Tensor | None = None) -> Tensor:
         x.expand(*batch, *x.shape[-3:]).reshape(-1, *x.shape[-3:]) for x in (layers, grid, bend)
     ]
     size = max(1, _CACHED_VALUES // layers.shape[-3:].numel()) if layers.is_cpu else len(flat[0])
-    parts = [_look_up(*part) for part in zip(*(x.split(size) for x in flat), strict=True)]
+    blocks = zip(*(x.split(size) for x in flat), strict=True)
+    parts = [_look_up(images, places, bent, empty_outside) for images, places, bent in blocks]
     return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(*batch, *layers.shape[-3:])
 
 
-def _look_up(layers: Tensor, grid: Tensor, bend: Tensor) -> Tensor:
-    found = look_up_linearly(layers, grid)
+def _look_up(layers: Tensor, grid: Tensor, bend: Tensor, empty_outside: bool) -> Tensor:
+    found = look_up_linearly(layers, grid, empty_outside)
     for axis, weight in zip((-1, -2), bend.split(1, 1), strict=True):
         size = layers.shape[axis]
         wide = torch.cat([layers.narrow(axis, 0, 1), layers, layers.narrow(axis, -1, 1)], axis)
         curvature = (wide.narrow(axis, 0, size) + wide.narrow(axis, 2, size)).sub_(layers, alpha=2)
-        found = torch.addcmul(found, weight, look_up_linearly(curvature, grid), value=-0.5)
+        curvature = look_up_linearly(curvature, grid, empty_outside)
+        found = torch.addcmul(found, weight, curvature, value=-0.5)
     return found
 
 
-def look_up_linearly(layers: Tensor, grid: Tensor) -> Tensor:
+def look_up_linearly(layers: Tensor, grid: Tensor, empty_outside: bool = False) -> Tensor:
     """`layers` and `grid` have the same leading axes."""
     images, places = (x.reshape(-1, *x.shape[-3:]) for x in (layers, grid))
-    found = functional.grid_sample(
-        images, places.permute(0, 2, 3, 1), padding_mode="border", align_corners=True
-    )
+    outside = "zeros" if empty_outside else "border"
+    found = functional.grid_sample(images, places.permute(0, 2, 3, 1), "bilinear", outside, True)
     return found.view(layers.shape)
-
-
-def diffuse(images: Tensor, down: Tensor, across: Tensor) -> Tensor:
-    """Solve the five-point diffusion equation exactly, with no flux through the edges.
-
-    `down` and `across` are diffusivity times time, in pixels squared.
-    """
-    for axis, amount in ((-2, down), (-1, across)):
-        size = images.shape[axis]
-        waves = torch.arange(size + 1, dtype=images.dtype, device=images.device) * (math.pi / size)
-        rates = (2 - 2 * waves.cos()).view(-1, *[1] * (-1 - axis))
-        spectrum = torch.fft.rfft(torch.cat([images, images.flip(axis)], axis), dim=axis)
-        damped = spectrum * torch.exp(-amount[..., None, None] * rates)
-        images = torch.fft.irfft(damped, dim=axis).narrow(axis, 0, size)
-    return images

@@ -9,12 +9,23 @@ from torch import Tensor
 
 from mizzle.models.advection.regression import Bands, Problem, stationary_covariance, weighted
 
+# What interpolation may add to every estimate of a shift alike, in pixels.
+SHIFT_FLOOR = 0.01
+
 
 class Series(NamedTuple):
     """A quantity over the intervals, NaN where an interval says nothing."""
 
     estimates: Tensor  # component, interval
     covariance: Tensor  # component, interval, interval
+
+
+class Tracks(NamedTuple):
+    """In SI units. The wind's components are east and north."""
+
+    wind: Series
+    growth: Series
+    diffusivity: Series
 
 
 class Fit(NamedTuple):

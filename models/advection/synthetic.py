@@ -6,11 +6,16 @@ import numpy as np
 import torch
 import xarray as xr
 
-from mizzle.dynamics.grid import Grid
+from mizzle.errors import SettingsError
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import as_tensor
-from mizzle.models.advection.dynamics import CloudAdvection
-from mizzle.models.advection.patterns import random_cloud, random_field
+from mizzle.models.advection.dynamics import CloudAdvection, square_grid
+from mizzle.models.advection.filters import random_cloud, random_field
+from mizzle.models.advection.frames import MAX_FRAMES
+from mizzle.models.declaring import positive_number, whole_number
+
+# Pixels along a side of the field that the frames are cut from.
+_LARGEST_FIELD = 8192
 
 
 def make_cloud_sequence(
@@ -32,20 +37,31 @@ def make_cloud_sequence(
 
     Each interval's wind differs from the mean by `variability` (m/s), with a correlation of
     `persistence` from one interval to the next. Each frame has its own spatially correlated error,
-    `noise` times as strong as the first frame's pattern. `spacing` is in metres and `interval` in
-    seconds. The frames are cut from a larger field, so cloud comes in at their edges.
+    `noise` times as strong as the first frame's pattern. `diffusivity` is in m2/s and `growth` in
+    1/s. There are `frames` squares of `size` pixels, `spacing` metres and `interval` seconds apart.
+    They are cut from a larger field, so cloud comes in at their edges.
     """
+    whole_number("frames", frames, 2, MAX_FRAMES)
+    positive_number("interval", interval)
+    positive_number("diffusivity", diffusivity, or_zero=True)
+    if not abs(persistence) <= 1:
+        raise SettingsError(f"persistence is a correlation, so it cannot be {persistence!r}.")
+    grid = square_grid(size, spacing)
     generator = Key.from_seed(seed).generator(torch.device("cpu"))
     gusts = torch.randn(frames - 1, 2, generator=generator, dtype=torch.float64, device="cpu")
     for index in range(1, frames - 1):
         gusts[index] = persistence * gusts[index - 1] + math.sqrt(1 - persistence**2) * gusts[index]
     winds = as_tensor([u, v]) + variability * gusts
     travel = float(winds.cumsum(0).abs().max()) * interval
-    margin = 8 + math.ceil((travel + 4 * math.sqrt(2 * diffusivity * frames * interval)) / spacing)
-
-    axis = spacing * np.arange(-margin, size + margin)
-    dynamics = CloudAdvection(Grid(y=axis, x=axis))
-    state, images = {"cloud": random_cloud((len(axis), len(axis)), generator)}, []
+    reach = (travel + 4 * math.sqrt(2 * diffusivity * frames * interval)) / spacing
+    if not size + 2 * reach <= _LARGEST_FIELD:
+        raise SettingsError(
+            f"The cloud would travel {reach:,.0f} pixels, and need a field of more than "
+            f"{_LARGEST_FIELD:,} a side. Ask for fewer or smaller frames, or a lighter wind."
+        )
+    margin = 8 + math.ceil(reach)
+    dynamics = CloudAdvection(size=size + 2 * margin, spacing=spacing)
+    state, images = {"cloud": random_cloud(dynamics.shape("cloud"), generator)}, []
     for index in range(frames):
         seen = state["cloud"][margin:-margin, margin:-margin]
         images.append(seen + noise * random_field((size, size), 1.5, generator))
@@ -54,7 +70,6 @@ def make_cloud_sequence(
             params |= {"diffusivity": as_tensor(diffusivity), "growth": as_tensor(growth)}
             state = dict(dynamics.step(state, params, index * interval, interval))
 
-    inner = axis[margin:-margin]
     offsets = np.round(1e3 * interval * np.arange(frames)).astype("timedelta64[ms]")
     return xr.Dataset(
         {
@@ -64,10 +79,6 @@ def make_cloud_sequence(
                 {"long_name": "cloud amount", "units": "1"},
             )
         },
-        {
-            "time": np.datetime64("2000-01-01", "ns") + offsets,
-            "y": ("y", inner, {"standard_name": "projection_y_coordinate", "units": "m"}),
-            "x": ("x", inner, {"standard_name": "projection_x_coordinate", "units": "m"}),
-        },
+        {"time": np.datetime64("2000-01-01", "ns") + offsets, **grid.coords},
         {"u": u, "v": v, "diffusivity": diffusivity, "growth": growth, "variability": variability},
     )

@@ -7,25 +7,25 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from mizzle.errors import DataError, SettingsError
+from mizzle.errors import DataError
 from mizzle.execution.tensors import as_tensor
 from mizzle.models.advection.frames import find_image
 from mizzle.models.advection.lattice import Lattice, Nodes
+from mizzle.models.declaring import whole_number
 
 _MOST_DRAWS_FOR_SPREAD = 500
 
 
 def _draws(fit: xr.DataTree, names: Sequence[str], draws: int | None) -> Tensor:
     """`draws` draws spread evenly through the posterior, or its mean: (draw, name, ...)."""
-    if draws is not None and (not isinstance(draws, int) or draws < 1):
-        raise SettingsError(f"The number of draws must be a positive whole number, not {draws!r}.")
     if "posterior" not in getattr(fit, "children", ()) or not set(names) <= set(fit["posterior"]):
         raise DataError("The fit has no winds. Give a result of wind_field or cloud_advection.")
     values = np.stack([fit["posterior"][n].transpose("chain", "draw", ...) for n in names], 2)
     values = values.reshape(-1, *values.shape[2:])
     if draws is None:
         return as_tensor(values.mean(0, keepdims=True))
-    return as_tensor(values[((np.arange(draws) + 0.5) * len(values) / draws).astype(int)])
+    shares = (np.arange(whole_number("draws", draws)) + 0.5) / draws
+    return as_tensor(values[(shares * len(values)).astype(int)])
 
 
 def uniform_winds(fit: xr.DataTree, draws: int) -> Tensor:
@@ -39,14 +39,22 @@ def winds_at_points(fit: xr.DataTree, lattice: Lattice, draws: int | None) -> Te
     shape = (len(winds), 2, *lattice.east.shape)
     if winds.ndim == 2:
         return winds[..., None, None].expand(shape)
-    north, east = (posterior[d] for d in posterior["u"].dims if d not in ("chain", "draw"))
-    return (winds.flatten(2) @ lattice.basis(Nodes(north, east)).T).view(shape)
+    axes = [posterior[d] for d in posterior["u"].dims if d not in ("chain", "draw")]
+    if len(axes) != 2:
+        raise DataError(
+            f"The fit has winds along {posterior['u'].dims}. Select one fit of a sweep."
+        )
+    return (winds.flatten(2) @ lattice.basis(Nodes(*axes)).T).view(shape)
 
 
 def wind_maps(
     fit: xr.DataTree, observations: xr.Dataset | xr.DataArray, variable: str | None = None
 ) -> xr.Dataset:
-    """The posterior mean (`u`, `v`) and deviation (`u_sd`, `v_sd`) at each pixel of the frames."""
+    """The posterior mean (`u`, `v`) and deviation (`u_sd`, `v_sd`) at each pixel, in m s-1.
+
+    fit: a result of `wind_field` or `cloud_advection`.
+    observations, variable: images of the region that was fitted, and their name if need be.
+    """
     image = find_image(observations, variable)
     lattice = Lattice(image)
     mean = winds_at_points(fit, lattice, None)[0]
@@ -56,4 +64,7 @@ def wind_maps(
         name: (image.dims, field, {"units": "m s-1"})
         for name, field in zip(("u", "v", "u_sd", "v_sd"), fields, strict=True)
     }
-    return xr.Dataset(variables, {name: c for name, c in image.coords.items() if c.ndim})
+    return xr.Dataset(
+        variables,
+        {name: c for name, c in image.coords.items() if c.ndim or "grid_mapping_name" in c.attrs},
+    )

@@ -13,8 +13,8 @@ from mizzle.execution.tensors import as_tensor
 from mizzle.io.storage import PathLike, load
 from mizzle.models.advection import resampling
 from mizzle.models.advection.dynamics import PARAMETERS, Advection
+from mizzle.models.advection.filters import random_field
 from mizzle.models.advection.lattice import Lattice
-from mizzle.models.advection.patterns import random_field
 from mizzle.models.advection.wind_draws import winds_at_points
 
 # The most that the wind may turn or stretch the cloud in a step. Near 1, trajectories cross.
@@ -28,9 +28,13 @@ class WindFieldAdvection(Advection):
 
     The winds `u` and `v` are variables of the state that do not change, so a filter can correct
     them. A step follows each pixel upwind by the midpoint rule; `dt` is limited by the wind's
-    shear, not its speed. A run that starts from `observations` takes its winds from them, or from
-    `fit`, a result of `wind_field` or its file: the mean, or one run for each of `draws` draws.
-    See `Advection` for the other arguments.
+    shear, not its speed.
+
+    grid, inflow, observations, variable, size, spacing: as for `CloudAdvection`.
+    dt: the longest step, in seconds.
+    fit: a result of `wind_field`, or its file, for the winds of a run that starts from
+        `observations`. Without it they must hold `u` and `v`.
+    draws: makes a run for each of this many draws of `fit`, in place of one for its mean.
     """
 
     parameters = {name: PARAMETERS[name] for name in ("diffusivity", "growth")}  # noqa: RUF012
@@ -58,8 +62,8 @@ class WindFieldAdvection(Advection):
         self._scales: list[list[Tensor | float]] = self._per_metre.tolist()
         if self._image is not None:
             # On a map, a metre is more pixels in some places than in others.
-            lattice = Lattice(self._image)
-            self._scales = [list(row) for row in lattice.upsampled(lattice.per_metre)]
+            self._lattice = Lattice(self._image)
+            self._scales = [list(row) for row in self._lattice.upsampled(self._lattice.per_metre)]
         winds = {
             name: Variable(PARAMETERS[name].meaning, "m s-1", self._dims) for name in ("u", "v")
         }
@@ -81,11 +85,10 @@ class WindFieldAdvection(Advection):
         shift = self._shift(state, -dt)
         rest = resampling.resting_grid(shift)
         grid = resampling.look_up_linearly(shift, torch.add(rest, shift, alpha=0.5)).add_(rest)
-        across, down = resampling.depth_inside(grid, 1).clamp(0, 1).split(1, -3)
-        return {"grid": grid, "bend": resampling.bends(grid), "inside": across * down}
+        return {"grid": grid, "bend": resampling.bends(grid)}
 
-    def _carry(self, layers: Tensor, packed: State) -> tuple[Tensor, Tensor]:
-        return resampling.look_up(layers, packed["grid"], packed["bend"]), packed["inside"]
+    def _carry(self, layers: Tensor, packed: State) -> Tensor:
+        return resampling.look_up(layers, packed["grid"], packed["bend"], empty_outside=True)
 
     def stability_limit(self, state: State, params: State, time: float) -> tuple[float, str] | None:
         shear = max(
@@ -123,9 +126,8 @@ class WindFieldAdvection(Advection):
                     "result of calibrating wind_field (under [model.paths] in a run file)."
                 )
             return state
-        assert self._image is not None
-        lattice = Lattice(self._image)
-        winds = lattice.upsampled(winds_at_points(self._fit, lattice, self._draws)).cpu().numpy()
+        at_points = winds_at_points(self._fit, self._lattice, self._draws)
+        winds = self._lattice.upsampled(at_points).cpu().numpy()
         for index, name in enumerate("uv"):
             wind = xr.DataArray(winds[:, index], dims=("member", *self._dims))
             state[name] = wind if self._draws else wind[0]

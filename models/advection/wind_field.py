@@ -7,11 +7,11 @@ import xarray as xr
 from torch import Tensor
 
 from mizzle import dist
-from mizzle.errors import SettingsError
 from mizzle.execution.tensors import Placement, as_tensor
-from mizzle.models.advection.calibration import check_variability, long_run_means
+from mizzle.models.advection.calibration import long_run_means
 from mizzle.models.advection.field_tracking import track_field
 from mizzle.models.advection.frames import find_frames
+from mizzle.models.declaring import positive_number, whole_number
 from mizzle.program.primitives import deterministic, sample
 
 _FEWEST_NODES, _MOST_NODES = 4, 24
@@ -29,17 +29,17 @@ def wind_field(
 
     The posterior has the long-run mean winds `u` and `v` on an even grid in the images' own
     coordinates, with about `nodes` points along their longer side; a cubic spline joins them.
-    `mean_u` and `mean_v` are their means where the cloud is. The rest is as for `cloud_advection`.
+    `mean_u` and `mean_v` are their means where the cloud is. The rest, with `variable` and
+    `wind_variability`, is as for `cloud_advection`.
     """
-    check_variability(wind_variability)
-    if not isinstance(nodes, int) or not _FEWEST_NODES <= nodes <= _MOST_NODES:
-        raise SettingsError(f"nodes must be from {_FEWEST_NODES} to {_MOST_NODES}, not {nodes!r}.")
-    frames = find_frames(observations, variable)
+    positive_number("wind_variability", wind_variability)
+    nodes = whole_number("nodes", nodes, _FEWEST_NODES, _MOST_NODES)
+    frames = find_frames(observations, variable).without_missing()
     with torch.no_grad(), Placement().active():
         grid, modes, tracks = track_field(frames, nodes, wind_variability)
         parts = long_run_means(tracks, frames, wind_variability, ("mean_u", "mean_v"))
         # Beside hundreds of other unknowns, the heavy tails of a short series would trap chains.
-        normals = [part.fluctuations.as_normal(as_tensor(part.estimates)) for part in parts]
+        normals = [part.fluctuations.as_normal() for part in parts]
     dims, best, spread = grid.dims, modes.mean, _leading(modes.root)
 
     def model() -> None:

@@ -147,7 +147,7 @@ def test_land_under_the_cloud_does_not_hold_the_wind_back(strength, wind):
 def test_frames_that_are_coarsened_first_give_the_shift_to_a_tenth_of_a_pixel(monkeypatch):
     frames = sequence(size=192, steps=(300.0,) * 3)
     with_gaps(frames["rain"].values)
-    monkeypatch.setattr("mizzle.models.advection.tracking._MOST_PIXELS", 100**2)
+    monkeypatch.setattr("mizzle.models.advection.uniform_tracking._MOST_PIXELS", 100**2)
     np.testing.assert_allclose(tracked(frames), [WIND] * 2, atol=0.1 * 1000 / 300)
 
 
@@ -155,6 +155,12 @@ def test_frames_that_are_coarsened_first_give_the_shift_to_a_tenth_of_a_pixel(mo
 def test_three_frames_of_creeping_cloud_are_not_taken_for_land(seed):
     frames = np.log(sequence(seed, wind=np.array([0.7, 1.7]), noise=0.01, steps=(300.0,) * 2))
     np.testing.assert_allclose(tracked(frames).mean(0), [0.7, 1.7], atol=0.15)
+
+
+def test_a_frame_with_no_values_counts_as_absent():
+    frames = sequence()
+    frames["rain"][1::2] = np.nan
+    np.testing.assert_array_equal(tracked(frames), tracked(frames.isel(time=slice(0, None, 2))))
 
 
 def test_uneven_time_steps():
@@ -188,6 +194,7 @@ def test_motion_along_stripes_is_not_claimed():
             lambda d: d.copy(data={"rain": np.random.default_rng(0).random((8, 96, 96))}),
             "no cloud.*only noise",
         ),
+        (lambda d: d.cumulative("time").sum(), "running total"),
         (lambda d: d.assign(snow=d["rain"]), "Several variables hold images: rain, snow"),
         (lambda d: d.assign_coords(x=d["x"].values), "'x' has no units"),
         (lambda d: d.assign_coords(time=d["time"].values), "'time' holds neither dates"),
@@ -207,7 +214,7 @@ def test_the_likelihood_of_the_tracks_is_the_stated_mixture():
     rng = np.random.default_rng(0)
     times, series = np.array([0.0, 1.0, 2.5, 3.0]), rng.normal(size=(1, 4))
     errors = 0.1 * np.eye(4) + 0.02
-    table = fluctuation.Fluctuations(torch.tensor(times), torch.tensor(errors)[None], 0.7)
+    table = fluctuation.Fluctuations(*map(torch.tensor, (times, series, errors[None])), 0.7)
     lags, logs = np.abs(times[:, None] - times), np.linspace(-7, 7, 300)
     terms = [
         np.log(weight * share)
@@ -225,10 +232,19 @@ def test_the_likelihood_of_the_tracks_is_the_stated_mixture():
 def test_predicted_tracks_scatter_like_the_real_ones():
     model = cloud_advection(sequence(gusts=1.0, steps=(300.0,) * 11))
     fit = mz.predict(model, mz.infer(model, seed=0, progress=False), seed=0)
-    predicted = fit["posterior_predictive"]["tracked_wind"].median(("chain", "draw", "wind_time"))
-    np.testing.assert_allclose(
-        predicted, fit["observed_data"]["tracked_wind"].mean("wind_time"), atol=0.3
-    )
+    predicted, seen = (fit[g]["tracked_wind"] for g in ("posterior_predictive", "observed_data"))
+    for statistic, tolerance in (("mean", 0.3), ("std", 0.15)):
+        of_predicted, of_seen = (getattr(x, statistic)("wind_time") for x in (predicted, seen))
+        np.testing.assert_allclose(of_predicted.median(("chain", "draw")), of_seen, atol=tolerance)
+    assert predicted.std("wind_time").quantile(0.95) < 2 * seen.std("wind_time").max()
+
+
+@pytest.mark.parametrize(
+    "options", [{"frames": 1}, {"persistence": 2}, {"size": 1.5}, {"interval": 0}, {"u": 1e7}]
+)
+def test_a_sequence_that_cannot_be_made_is_refused(options):
+    with pytest.raises(mz.SettingsError):
+        make_cloud_sequence(**{"u": 1.0, "v": 1.0, **options})
 
 
 @pytest.mark.parametrize("method", ["hmc", "svi"])

@@ -165,7 +165,7 @@ def test_every_cmip5_model_converges_near_its_gregory_estimate(cmip5, shared_dat
 
 @pytest.mark.slow
 def test_the_example_predicts_the_years_that_it_was_not_shown(shared_data):
-    example = runpy.run_path(Path(__file__).parents[2] / "examples" / "observed_warming.py")
+    example = runpy.run_path(Path(__file__).parents[3] / "examples" / "observed_warming.py")
     table, scores = example["main"](shared_data / "energy_balance")
     assert 2.5 < table.loc["ecs", "50%"] < 4 and -1.6 < table.loc["aerosol_forcing", "50%"] < -0.7
     assert (scores["in 90% interval"] >= 16).all()

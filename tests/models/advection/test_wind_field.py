@@ -10,8 +10,7 @@ from scipy import integrate, ndimage
 from typer.testing import CliRunner
 
 import mizzle as mz
-from mizzle.models import WindFieldAdvection, cloud_advection, nowcast, wind_field
-from mizzle.models.advection.wind_draws import wind_maps
+from mizzle.models import WindFieldAdvection, cloud_advection, nowcast, wind_field, wind_maps
 
 SIZE = 80
 
@@ -61,6 +60,21 @@ def sequence(wind=vortex, seed=0, frames=7, noise=0.1, memory=1.0, dry=False):
     return xr.Dataset(
         {"rain": (("time", "y", "x"), rain, {"units": "mm"})}, {"time": times, **axes}
     )
+
+
+def showers(wind, seed, frames=10, spacing=12.0):
+    """Round cells, about `spacing` km apart, that grow and die in an hour as they drift."""
+    rng, like = np.random.default_rng(seed), sequence(frames=frames, noise=0.0)
+    count = round(4 * (200 / spacing) ** 2)
+    places, peaks = rng.uniform(-60, 140, (2, count)), rng.uniform(-24, 24 + frames, count)
+    radii, lives, heights = (m * rng.lognormal(0, s, count) for m, s in ((4, 0.45), (6, 0.3), (1, 0.9)))
+    images = []
+    for time in range(frames):
+        across, down = np.exp(-((np.arange(SIZE)[:, None] - places[:, None]) ** 2) / (2 * radii**2))
+        rain = (down * heights * np.exp(-(((time - peaks) / lives) ** 2) / 2)) @ across.T
+        images.append(np.maximum(rain * rng.lognormal(0, 0.1, rain.shape) - 0.3, 0).round(1))
+        places += 0.3 * wind(*(places + 0.15 * wind(*places)))
+    return like.copy(data={"rain": images})
 
 
 def fitted(frames, build=wind_field, **options):
@@ -128,13 +142,21 @@ def test_noise_beside_the_cloud_claims_no_wind():
     assert spread.sel(x=75).mean() > 3 * spread.sel(x=15).mean()
 
 
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_frames_of_unrelated_showers_give_no_wind(seed):
+    frames = sequence(frames=8)
+    frames["rain"][:] = [showers(vortex, [seed, i], 2, 8.0)["rain"][0] for i in range(8)]
+    with pytest.raises(mz.DataError, match="no cloud to follow"):
+        wind_field(frames)
+
+
 def test_unusable_frames_and_settings_are_refused():
     frames, fit = twin()
     noise = frames.copy(data={"rain": np.random.default_rng(0).random(frames["rain"].shape)})
     far = frames.assign_coords(x=frames["x"] + 500)
     for call, message in (
         (lambda: wind_field(noise), "no cloud to follow"),
-        (lambda: wind_field(frames, nodes=100), "nodes must be from 4 to 24"),
+        (lambda: wind_field(frames, nodes=100), "nodes must be a whole number from 4 to 24"),
         (lambda: nowcast(fit, far), "the wind is known only from 0 to 79"),
         (lambda: nowcast(fit, frames, 0), "steps must be"),
         (lambda: nowcast(fit, frames, 10**4, members=100), "the limit is 8 GiB"),
@@ -221,12 +243,17 @@ def test_on_unseen_melbourne_frames_the_nowcast_beats_simpler_ones(shared_data):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "options", [{"noise": 0.2}, {"noise": 0.6}, {"dry": True}, {"frames": 3}], ids=str
+    ("make", "options"),
+    [
+        *((sequence, o) for o in ({"noise": 0.2}, {"noise": 0.6}, {"dry": True}, {"frames": 3})),
+        (showers, {"spacing": 12.0}),
+        (showers, {"spacing": 30.0}),
+    ],
 )
 @pytest.mark.filterwarnings("ignore::mizzle.errors.ConvergenceWarning")
-def test_ninety_percent_intervals_are_honest(options):
+def test_ninety_percent_intervals_are_honest(make, options):
     # The winds' posterior is Gaussian, so Laplace's method is exact for them.
-    fits = {s: fitted(sequence(waves(s), s, **options), method="laplace") for s in range(200, 220)}
+    fits = {s: fitted(make(waves(s), s, **options), method="laplace") for s in range(200, 220)}
     results = [errors(fit, waves(seed)) for seed, fit in fits.items()]
     error, held = map(np.array, zip(*results, strict=True))
     print(f"{options}: error {np.sqrt(np.mean(error**2)):.2f} m/s, held {held.mean():.1%}")
