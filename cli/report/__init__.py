@@ -1,1 +1,5 @@
-"""`mizzle report`: a saved result as one page."""
+"""What `mizzle report` does: a saved result as one page."""
+
+from mizzle.lazy import attach
+
+__getattr__, __dir__, __all__ = attach(__name__, __file__)

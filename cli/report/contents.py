@@ -1,20 +1,20 @@
 """What a report holds, in plain text and pictures of bounded size."""
 
-import base64
-import io
-import warnings
+import re
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import pandas as pd
 import xarray as xr
-from matplotlib.figure import FigureBase
+from matplotlib.figure import Figure, FigureBase
 
+from mizzle.cli.report.pictures import Tile, tiles
 from mizzle.plots.arrays import MOST_VARIABLES, drawable, fields
 
 MOST_ROWS = 120
-_MOST_COLUMNS, _DOTS_AN_INCH = 16, 130
+MOST_COLUMNS = 16
+_NUMBER = re.compile(r"[-\N{EN DASH}]?(inf|[\d.,]*(e[-+]\d+)?%?)")
 
 
 class Table(NamedTuple):
@@ -29,8 +29,7 @@ class Table(NamedTuple):
 class Picture(NamedTuple):
     title: str
     caption: str
-    png: str
-    inches: float
+    tiles: list[Tile]
 
 
 @dataclass
@@ -56,34 +55,27 @@ class Report:
 
     def table(self, title: str, frame: pd.DataFrame, caption: str = "", rows: int = 0) -> None:
         """`rows` is how many there would be, if `frame` is only the first of them."""
-        shown = frame.iloc[:MOST_ROWS, :_MOST_COLUMNS]
+        shown = frame.iloc[:MOST_ROWS, :MOST_COLUMNS]
         wholes = {"rows": max(rows, len(frame)), "columns": frame.shape[1]}
         for count, (what, whole) in zip(shown.shape, wholes.items(), strict=True):
             caption += f" Showing {count:,} of {whole:,} {what}." * (count < whole)
-        lines = list(shown.itertuples(name=None))
-        if lines:
+        if cells := [list(map(as_text, line)) for line in shown.itertuples(name=None)]:
             header = [", ".join(map(str, filter(None, shown.index.names))), *shown]
-            is_text = [all(isinstance(v, str) for v in cells) for cells in zip(*lines, strict=True)]
-            cells = [list(map(as_text, line)) for line in lines]
+            is_text = [not all(map(_NUMBER.fullmatch, own)) for own in zip(*cells, strict=True)]
             self.tables.append(
                 Table(title, caption.strip(), list(map(str, header)), cells, is_text)
             )
 
-    def picture(self, title: str, figure: FigureBase, caption: str) -> None:
-        whole, png = figure.get_figure(), io.BytesIO()
-        assert whole is not None
-        with warnings.catch_warnings():
-            # The tables have the same names, in the browser's fonts.
-            warnings.filterwarnings("ignore", "Glyph .* missing")
-            whole.savefig(png, format="png", dpi=_DOTS_AN_INCH)  # type: ignore[union-attr]
-        encoded = base64.b64encode(png.getbuffer()).decode()
-        self.pictures.append(Picture(title, caption, encoded, whole.bbox.width / whole.dpi))
+    def picture(self, title: str, figure: FigureBase, caption: str, *, whole: bool = False) -> None:
+        assert isinstance(figure, Figure)
+        self.pictures.append(Picture(title, caption, tiles(figure, whole=whole)))
 
     def arrays(self, title: str, data: xr.Dataset) -> None:
         if names := drawable(data):
-            caption = "Grey on a map or an image is missing. Large arrays are thinned."
-            caption += first_of(len(names), MOST_VARIABLES, "variables")
-            self.picture(title, fields(data), caption)
+            figure = fields(data)
+            has_image = any(axes.child_axes for axes in figure.axes)
+            caption = "Grey is missing. " * has_image + "Large arrays are thinned."
+            self.picture(title, figure, caption + first_of(len(names), MOST_VARIABLES, "variables"))
 
 
 def first_of(count: int, most: int, what: str) -> str:

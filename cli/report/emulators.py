@@ -25,8 +25,8 @@ def of_emulator(path: Path) -> Report:
     report = Report(
         f"An emulator of {runs:,} runs and {len(inputs.names):,} parameters",
         "This emulator predicts runs that were left out",
-        "Each run was left out in turn, and predicted from the others. That says nothing of "
-        "parameters beyond the design's range.",
+        "Each run was left out in turn, and predicted from the others. The error bars were scaled "
+        "to these same runs, and say nothing of parameters beyond the design's range.",
         cautions=emulator.notes,
     )
     if emulator.regression is None:
@@ -66,6 +66,7 @@ def of_emulator(path: Path) -> Report:
     figure = plots.sobol_indices(sobol_indices(emulator, draws=_DRAWS), shown)
     caption = "Over the design's range: each parameter's share alone, and with its interactions."
     report.picture("Sensitivity", figure, caption + more)
+    caption = "Each output's mean as one parameter moves evenly through the design's range."
     figure = plots.main_effects(main_effects(emulator, draws=64), shown)
-    report.picture("Main effects", figure, f"Each output's mean as one parameter moves.{more}")
+    report.picture("Main effects", figure, caption + more)
     return report

@@ -1,18 +1,20 @@
 """Reports on a fit, a sweep, and draws from a prior."""
 
-import contextlib
+import itertools
 import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from mizzle import plots
+from mizzle.cli.overview import overview
 from mizzle.cli.report.contents import MOST_ROWS, Report, as_text, first_of
-from mizzle.errors import DataError
+from mizzle.cli.report.predictions import add_predictions
 from mizzle.inference.diagnostics import MAX_PARETO_K, MAX_R_HAT, MIN_ESS
-from mizzle.inference.tables import summary
 from mizzle.plots import layout
+from mizzle.plots.corner import MOST_SIDES
 from mizzle.plots.posterior import quantities
 
 _ENOUGH = f"Over {MIN_ESS}, or the number asked for."
@@ -30,13 +32,13 @@ _CHECKS = {
 _JUDGED = ("R-hat", "Bulk ESS", "ESS", "Pareto k", "Misfit")
 _APPROXIMATIONS = ("svi", "laplace", "eks")
 _LIMITS = (
-    "Checks judge the computation, not whether the model describes the data, and none can see a "
-    "peak that the method never came near."
+    "These checks judge the computation, and not the model. None can see a peak that the method "
+    "never came near."
 )
-_NO_PRIOR = "The file holds no draws from the prior. mz.predict makes those."
+_NO_PRIOR = "The file holds no draws from the prior."
+_POINT_ESTIMATE = "It is a point estimate, and says nothing of its own uncertainty."
 # Past this share of failed runs, where the model fails may be what shapes the posterior.
 _FAILED_SHARE = 0.05
-_MOST_OF_AN_ARRAY = 24
 
 
 def of_fit(fit: xr.DataTree) -> Report:
@@ -53,26 +55,22 @@ def of_fit(fit: xr.DataTree) -> Report:
             f"The model failed in {failed:,} of {runs:,} runs. The posterior takes the parameters "
             "at which it fails to be impossible."
         )
-    checks = [(n, fit.attrs[key], text) for key, (n, text) in _CHECKS.items() if key in fit.attrs]
-    if not fit.attrs.get("problems") and (judged := [c for c in checks if c[0] in _JUDGED]):
-        figures = ", ".join(
-            f"{name} {as_text(round(value, 3 * (value < 10)))}" for name, value, _ in judged
-        )
-        report.basis = f"{figures}. {report.basis}"
-    frame = pd.DataFrame(checks, columns=["check", "value", "meaning"]).set_index("check")
-    report.table("Checks", frame, "Those of single variables are given for the worst.")
-    _describe_posterior(report, fit)
+    is_spread = not fit.attrs.get("point_estimate")
+    if not is_spread:
+        report.cautions.append(_POINT_ESTIMATE)
+    _checks(report, fit.attrs)
+    _describe(report, "Posterior", fit["posterior"].to_dataset(), fit.attrs)
+    if "probabilities" in fit.children:
+        _probabilities(report, fit["probabilities"].to_dataset().load())
     if "parameters" in fit.children:
         learned = fit["parameters"].to_dataset().expand_dims(["chain", "draw"])
-        groups = {"/": xr.Dataset(attrs={"point_estimate": 1}), "posterior": learned}
-        _describe_posterior(report, xr.DataTree.from_dict(groups), "Learned params")
+        _describe(report, "Learned params", learned, {"point_estimate": 1})
 
-    is_spread = not fit.attrs.get("point_estimate")
     if is_spread and fit["posterior"].data_vars:
         _draw_posterior(report, fit)
     if "optimisation" in fit.children and "loss" in fit["optimisation"]:
         report.picture("Loss", plots.loss(fit), "It should have levelled off.")
-    _draw_predictions(report, fit)
+    add_predictions(report, fit)
     report.arrays("Arrays", fit["posterior"].to_dataset())
     return report
 
@@ -94,7 +92,8 @@ def of_sweep(result: xr.DataTree) -> Report:
     columns = ["status", *(n for n in items if n not in ("status", "converged", "method"))]
     report.table("Items", first[columns], "Those that went wrong come first.", status.size)
     if is_fit:
-        _describe_posterior(report, result, diagnostics=False)
+        report.cautions += [_POINT_ESTIMATE] * bool(result.attrs.get("point_estimate"))
+        _describe(report, "Posterior", result["posterior"].to_dataset(), result.attrs)
     report.arrays("Across the items", result["posterior" if is_fit else "/"].to_dataset())
     return report
 
@@ -102,49 +101,44 @@ def of_sweep(result: xr.DataTree) -> Report:
 def of_prior(result: xr.DataTree) -> Report:
     basis = "These draws have not learned from any observation. They show what the priors imply."
     report = Report("Draws from the prior", None, basis)
-    as_fit = xr.DataTree.from_dict({"posterior": result["prior"].to_dataset()})
-    _describe_posterior(report, as_fit, "Prior")
-    _draw_predictions(report, result)
+    _describe(report, "Prior", result["prior"].to_dataset(), {})
+    add_predictions(report, result)
     report.arrays("Arrays", result["prior"].to_dataset())
     return report
 
 
-def _describe_posterior(
-    report: Report, fit: xr.DataTree, title: str = "Posterior", *, diagnostics: bool = True
-) -> None:
-    """Scalars come first, and only the rows that will be shown are read."""
-    posterior = fit["posterior"].to_dataset()
-    draws = posterior.sizes["chain"] * posterior.sizes["draw"]
-    sizes = {name: v.size // draws for name, v in posterior.data_vars.variables.items() if v.size}
-    most = MOST_ROWS if sum(sizes.values()) <= MOST_ROWS or len(sizes) == 1 else _MOST_OF_AN_ARRAY
-    attrs = {name: fit.attrs[name] for name in ("point_estimate", "r_hat") if name in fit.attrs}
-    parts, room = [], MOST_ROWS
-    for name in sorted(sizes, key=lambda name: sizes[name] > 1):
-        array, left = posterior[name], min(room, most)
-        if not left:
-            break
-        for dim in reversed(layout.own_dims(array)):
-            array = array.head({dim: left})
-            left //= array.sizes[dim]
-            if array[dim].dtype.kind == "f":
-                array = array.assign_coords({dim: [f"{x:.7g}" for x in array[dim].to_numpy()]})
-        groups = {"/": xr.Dataset(attrs=attrs), "posterior": array.to_dataset()}
-        parts.append(summary(xr.DataTree.from_dict(groups)))
-        room -= len(parts[-1])
-    if parts:
-        frame = pd.concat(parts)
-        counts = frame.filter(regex="^ess").round()
-        frame = frame.assign(**counts) if diagnostics else frame.drop(columns=counts.columns)
-        report.table(title, frame, rows=sum(sizes.values()))
-    if attrs.get("point_estimate") and title == "Posterior":
-        report.cautions.append("It is a point estimate, and says nothing of its own uncertainty.")
+def _describe(report: Report, title: str, draws: xr.Dataset, attrs: dict[str, Any]) -> None:
+    report.table(title, *overview(draws, attrs, MOST_ROWS))
+
+
+def _checks(report: Report, attrs: dict[str, Any]) -> None:
+    rows = {
+        name: (round(attrs[key], 0 if key.startswith("ess") else 3), meaning)
+        for key, (name, meaning) in _CHECKS.items()
+        if key in attrs
+    }
+    judged = [f"{name} {as_text(rows[name][0])}" for name in _JUDGED if name in rows]
+    if judged and not attrs.get("problems"):
+        report.basis = f"{', '.join(judged)}. {report.basis}"
+    frame = pd.DataFrame(rows.values(), list(rows), ["value", "meaning"]).rename_axis("check")
+    report.table("Checks", frame, "Where each variable has its own, this is the worst.")
+
+
+def _probabilities(report: Report, chances: xr.Dataset) -> None:
+    rows = {}
+    for name, array in chances.items():
+        for place in itertools.islice(np.ndindex(array.shape), MOST_ROWS):
+            *labels, value = (array.get_index(d)[i] for d, i in zip(array.dims, place, strict=True))
+            entry = f"[{as_text(tuple(labels))}]" if labels else ""
+            rows[f"{name}{entry} = {value}"] = float(array.variable[place])
+    whole = sum(array.size for array in chances.values())
+    frame = pd.DataFrame({"probability": rows})
+    report.table("Probabilities", frame, "These are summed, and not counted from draws.", whole)
 
 
 def _draw_posterior(report: Report, fit: xr.DataTree) -> None:
-    shapes = [
-        variable.shape[2:] for variable in fit["posterior"].dataset.data_vars.variables.values()
-    ]
-    count = shapes.count(()) or sum(map(math.prod, shapes))
+    variables = fit["posterior"].dataset.data_vars.variables
+    count = sum(math.prod(variable.shape[2:]) for variable in variables.values())
     shown = len(quantities(fit, None))
     more, has_prior = first_of(count, shown, "quantities"), "prior" in fit.children
     caption = "Where the two match, the data taught little." if has_prior else _NO_PRIOR
@@ -153,14 +147,8 @@ def _draw_posterior(report: Report, fit: xr.DataTree) -> None:
     )
     if shown > 1:
         caption = "A narrow ridge means that the data fix only a combination of the two."
-        report.picture("Pairs", plots.pairs(fit), caption)
+        caption += first_of(count, MOST_SIDES, "quantities")
+        report.picture("Pairs", plots.pairs(fit), caption, whole=True)
     if "r_hat" in fit.attrs:
         caption = f"Chains that have mixed lie on top of one another.{more}"
         report.picture("Traces", plots.traces(fit), caption)
-
-
-def _draw_predictions(report: Report, result: xr.DataTree) -> None:
-    # Many results hold no predictions of what was observed.
-    with contextlib.suppress(DataError):
-        caption = "About nine observations in ten should lie within their intervals."
-        report.picture("Predictions and observations", plots.predictions(result), caption)

@@ -21,8 +21,11 @@ _SHOWN_ELSEWHERE = ("problems", "notes", "layout")
 _MOST_SETTINGS = 300
 
 
-def write_report(result: PathLike, page: PathLike) -> Report:
-    """Write `page`, one HTML file that needs no other, about the result that is saved in a file."""
+def write_report(result: PathLike, page: PathLike) -> str:
+    """Write `page`, one HTML file that needs no other, on the netCDF file `result`.
+
+    It returns the words of the verdict, such as "Do not trust this result".
+    """
     source = require_file(result)
     if (
         Path(page).suffix.lower() not in (".html", ".htm")
@@ -51,7 +54,7 @@ def write_report(result: PathLike, page: PathLike) -> Report:
     )
     with replacing(page) as temporary:
         temporary.write_text(text, encoding="utf-8", errors="replace")
-    return report
+    return report.verdict[1]
 
 
 def _report_on(tree: xr.DataTree, path: Path) -> Report:
@@ -67,7 +70,9 @@ def _report_on(tree: xr.DataTree, path: Path) -> Report:
             return fits.of_sweep(tree)
         return fits.of_fit(tree) if "posterior" in tree.children else fits.of_prior(tree)
     if tree.children.keys() >= {"diagnostics", "observations"}:
-        return runs.of_assimilation(tree)
+        from mizzle.cli.report.analyses import of_assimilation
+
+        return of_assimilation(tree)
     if "evolve" in tree.attrs:
         return runs.of_nowcast(tree.to_dataset())
     if tree.attrs.keys() >= {"model", "spin_up"}:
@@ -91,5 +96,9 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for name, inner in value.items():
             yield from _flat(inner, f"{key}.{name}" if key else str(name))
-    elif value is not None and str(value) not in ("", "[]"):
+    elif isinstance(value, float):
+        yield key, f"{value:.8g}"
+    elif isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
+        yield from _flat(", ".join(map(str, value)), key)
+    elif value is not None and str(value) not in ("", "None"):
         yield key, str(value)

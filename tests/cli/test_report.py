@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from scipy import stats
 from typer.testing import CliRunner
 
 import mizzle as mz
@@ -24,7 +25,7 @@ class Page(HTMLParser):
         super().__init__()
         self.tags, self.texts, self.size = [], [], len(text)
         self.feed(text)
-        self.pictures = [attrs["alt"] for tag, attrs in self.tags if tag == "img"]
+        self.pictures = [a["aria-label"] for _, a in self.tags if a.get("role") == "img"]
         self.grade = next(attrs["class"] for _, attrs in self.tags if attrs.get("id") == "verdict")
         self.text = "\n".join(self.texts)
 
@@ -77,13 +78,14 @@ MODEL = mean_of(np.array([1.0, 2.0, 3.0]))
         *((name, "good", "Pairs") for name in ("smc", "laplace", "enumerate", "importance", "eks")),
         *((name, "good", "Traces") for name in ("hmc", "mh")),
         ("svi", "good", "Loss"),
-        ("map", "care", None),
-        ("eki", "care", None),
+        ("map", "care", "Predictions and observations"),
+        ("eki", "care", "Predictions and observations"),
     ],
 )
 def test_a_fit_by_each_method(method, grade, picture):
     page = report(mz.infer(MODEL, method, **QUIET))
-    assert page.grade == grade and (picture in page.pictures if picture else not page.pictures)
+    assert page.grade == grade and {picture, "Predictions and observations"} <= set(page.pictures)
+    assert ("Prior and posterior" in page.pictures) == (grade == "good")
     assert float(page.after("level")) == pytest.approx(1.5, abs=0.06)
 
 
@@ -108,9 +110,29 @@ def test_priors_and_predictions_are_shown_where_they_were_saved():
     prior = mz.predict(MODEL, seed=0)
     page = report(prior)
     assert page.grade == "none" and page.pictures == ["Predictions and observations"]
-    fit = mz.predict(MODEL, mz.infer(MODEL, "laplace", **QUIET), draws=100)
-    fit["prior"] = prior["prior"]
-    assert {"Prior and posterior", "Predictions and observations"} < set(report(fit).pictures)
+    page = report(mz.infer(MODEL, "laplace", predictive=False, **QUIET))
+    assert page.pictures == ["Marginals", "Pairs"] and "no predictions" in page.text
+
+
+@pytest.mark.parametrize(("scatter", "grade"), [(1.0, "good"), (10.0, "care")])
+def test_a_model_that_misses_its_observations_is_not_passed(scatter, grade):
+    values = np.random.default_rng(0).normal(0, scatter, 200)
+    values[::10] = np.nan
+    page = report(mz.infer(mean_of(values), "laplace", **QUIET))
+    share = 2 * stats.norm.cdf(1.645 / scatter) - 1
+    assert page.grade == grade and page.after("seen") == "180"
+    assert float(page.after("seen", 2).rstrip("%")) == pytest.approx(100 * share, abs=6)
+    assert ("does not describe" in page.text) == (grade == "care")
+
+
+def test_exact_probabilities_are_tabled():
+    def model():
+        wet = mz.sample("wet", dist.Bernoulli(0.25), dims={"day": ["Sat", "Sun"]})
+        mz.sample("seen", dist.Bernoulli(0.2 + 0.6 * wet), obs=np.array([1.0, 0.0]), dims="day")
+
+    page = report(mz.infer(model, "enumerate", **QUIET))
+    assert float(page.after("wet[Sat] = 1")) == pytest.approx(4 / 7, abs=1e-5)
+    assert float(page.after("wet[Sun] = 1")) == pytest.approx(1 / 13, abs=1e-5)
 
 
 def test_a_sweep_names_its_failures_first():
@@ -147,6 +169,8 @@ def test_an_assimilation_that_works_one_that_diverges_and_one_analysis():
     assert page.grade == "good" and len(page.pictures) == 4
     rmse = result["diagnostics"]["analysis_rmse"].mean().item()
     assert float(page.after("analysis_rmse")) == pytest.approx(rmse, rel=1e-4)
+    result["diagnostics"]["analysis_rmse"] = 3 * result["diagnostics"]["analysis_spread"]
+    assert "over 2 times its spread for x (3.0)" in report(result).text
     page = report(twin(method="etkf", members=3, inflation=1.0))
     assert page.grade == "bad" and "diverged" in page.after("Do not trust this result")
     members = result["ensemble"].to_dataset().drop_vars("time").drop_attrs()
@@ -197,7 +221,7 @@ def test_the_page_stays_small_for_very_many_quantities():
     scalars = {f"s{i}": (dims, draws[..., 0, i]) for i in range(110)}
     posterior = xr.Dataset({"field": ((*dims, "y", "x"), draws), **scalars})
     page = report(xr.DataTree.from_dict({"posterior": posterior}))
-    assert "Showing 120 of 90,110 rows." in page.text and "first 12 of 110" in page.text
+    assert "Showing 114 of 90,110 rows" in page.text and "first 16 of 90,110" in page.text
     assert page.size < 2e6 and page.grade == "none"
 
 

@@ -7,9 +7,17 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import FigureBase
 
-from mizzle.plots.layout import Names, chosen, panels, plain, with_units
+from mizzle.plots.layout import (
+    Names,
+    chosen,
+    compact_ticks,
+    panels,
+    plain,
+    shared_legend,
+    with_units,
+)
 
 _MOST_PANELS, _MOST_POINTS, _MOST_PARAMETERS = 36, 1500, 12
 
@@ -25,17 +33,23 @@ class Validated(Protocol):
     def deviation(self) -> xr.Dataset: ...
 
 
-def validation(result: Validated, outputs: Names = None) -> Figure:
-    """Predictions with 95% intervals against the runs. A field shows a sample of its anomalies."""
-    figure, named = _panels(result.mean, outputs)
+def validation(
+    result: Validated, outputs: Names = None, figure: FigureBase | None = None
+) -> FigureBase:
+    """The `result` of `emulators.validate`: predictions with 95% intervals, against the runs.
+
+    Those that miss are red. A field shows a sample of its anomalies. `outputs` are by default the
+    first 36.
+    """
+    figure, named = _panels(result.mean, outputs, figure)
     for name, axes in named.items():
         truth, mean, deviation = (
             d[name].to_numpy() for d in (result.simulated, result.mean, result.deviation)
         )
-        known, what = np.isfinite(truth + mean), "simulated"
+        known, what = np.isfinite(truth + mean), ""
         if truth.ndim > 1:
             centre = np.where(known, truth, 0).sum(0) / known.sum(0).clip(1)
-            truth, mean, what = truth - centre, mean - centre, "simulated anomaly"
+            truth, mean, what = truth - centre, mean - centre, " anomaly"
         shown = np.random.default_rng(0).permutation(np.flatnonzero(known))[:_MOST_POINTS]
         truth, mean, reach = (x.ravel()[shown] for x in (truth, mean, 1.96 * deviation))
         missed = abs(truth - mean) > reach
@@ -46,38 +60,55 @@ def validation(result: Validated, outputs: Names = None) -> Figure:
             axes.axline((truth[0], truth[0]), slope=1, color="0.3", linewidth=0.8)
         if name in result.scores.index:
             r2, coverage = result.scores.loc[name, ["r2", "coverage"]]
-            axes.text(0.04, 0.9, f"R2 {r2:.3f}, {coverage:.0%} in", transform=axes.transAxes)
+            scores = f"{plain(name)}\nR2 {r2:.3f}, coverage {coverage:.0%}"
+            axes.set_title(scores, fontsize="medium")
         units = result.mean[name].attrs.get("units")
-        axes.set(xlabel=with_units(what, units), ylabel=with_units("emulated", units))
+        axes.set_xlabel(with_units(f"simulated{what}", units))
+        axes.set_ylabel(with_units(f"emulated{what}", units))
+        compact_ticks(axes)
     return figure
 
 
-def sobol_indices(indices: xr.Dataset, outputs: Names = None) -> Figure:
-    """The parameters with the largest total index. A field shows the mean over its cells."""
-    figure, named = _panels(indices, outputs)
+def sobol_indices(
+    indices: xr.Dataset, outputs: Names = None, figure: FigureBase | None = None
+) -> FigureBase:
+    """The `indices` from `emulators.sobol_indices`, for the 12 parameters that matter most.
+
+    A field shows the mean over its cells. `outputs` are by default the first 36.
+    """
+    figure, named = _panels(indices, outputs, figure)
     for name, axes in named.items():
         shares = _over_cells(indices[name], ("order", "parameter"))
         shares = shares.sortby(shares.sel(order="total", drop=True))[:, -_MOST_PARAMETERS:]
         places = np.arange(shares.sizes["parameter"])
-        for order, colour in (("total", "lightsteelblue"), ("first", "tab:blue")):
-            axes.barh(places, shares.sel(order=order), color=colour, label=order)
-        axes.set_yticks(places, shares["parameter"].to_numpy(), parse_math=False, fontsize="small")
+        total, first = (shares.sel(order=order) for order in ("total", "first"))
+        axes.barh(places, total, color="lightsteelblue", label="total, with interactions")
+        axes.barh(places, first, color="tab:blue", label="alone")
+        axes.set_yticks(places, map(plain, shares["parameter"].to_numpy()), fontsize="small")
         axes.set_xlabel("share of variance")
-    figure.axes[0].legend(fontsize="small", loc="lower right")
+    shared_legend(figure, named.values())
     return figure
 
 
-def main_effects(effects: xr.Dataset, outputs: Names = None) -> Figure:
-    """The six strongest main effects of each output. A field shows the mean over its cells."""
-    figure, named = _panels(effects, outputs)
+def main_effects(
+    effects: xr.Dataset, outputs: Names = None, figure: FigureBase | None = None
+) -> FigureBase:
+    """The `effects` from `emulators.main_effects`: the six strongest for each output.
+
+    A field shows the mean over its cells. `outputs` are by default the first 36.
+    """
+    figure, named = _panels(effects, outputs, figure)
+    styles: dict[str, int] = {}  # A parameter looks the same in every panel.
     for name, axes in named.items():
         curves = _over_cells(effects[name], ("parameter", "quantile"))
         strongest = curves.sortby(curves.std("quantile"), ascending=False)[:6]
+        names = list(map(plain, strongest["parameter"].to_numpy()))
         lines = axes.plot(curves["quantile"], strongest.T)
-        legend = axes.legend(lines, list(strongest["parameter"].to_numpy()), fontsize="x-small")
-        for text in legend.get_texts():
-            text.set_parse_math(False)
-        axes.set_xlabel("quantile of the prior")
+        for line, parameter in zip(lines, names, strict=True):
+            index = styles.setdefault(parameter, len(styles))
+            line.set(color=f"C{index % 10}", linestyle=("-", "--", ":")[index // 10 % 3])
+        axes.legend(lines, names, fontsize="x-small")
+        axes.set_xlabel("quantile of the parameter")
         axes.set_ylabel(with_units("mean", effects[name].attrs.get("units")))
     return figure
 
@@ -86,11 +117,12 @@ def _over_cells(array: xr.DataArray, kept: tuple[str, str]) -> xr.DataArray:
     return array.mean([dim for dim in array.dims if dim not in kept]).transpose(*kept)
 
 
-def _panels(data: xr.Dataset, outputs: Names) -> tuple[Figure, dict[str, Axes]]:
+def _panels(
+    data: xr.Dataset, outputs: Names, figure: FigureBase | None
+) -> tuple[FigureBase, dict[str, Axes]]:
     known = [name for name, array in data.items() if array.notnull().any()]
     names = chosen(outputs, known, _MOST_PANELS)
-    figure, axes = panels(len(names), None, (3.4, 3.0), math.ceil(math.sqrt(len(names))))
+    figure, axes = panels(len(names), figure, (3.4, 3.0), max(math.ceil(math.sqrt(len(names))), 3))
     for name, each in zip(names, axes, strict=True):
-        each.set_title(plain(name))
-    assert isinstance(figure, Figure)
+        each.set_title(plain(name), fontsize="medium")
     return figure, dict(zip(names, axes, strict=True))

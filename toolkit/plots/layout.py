@@ -1,7 +1,8 @@
 """What the plots share: panels, labels, axes, and a bound on what is drawn."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,14 +21,23 @@ Names = str | Sequence[str] | None
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
 SAMPLE_DIMS = ("chain", "draw", "member")
-MOST_PANELS = 12
-_LONGEST_LABEL, _MOST_TICKS = 44, 30
+MOST_PANELS = 16
+# A 90% interval, with the median between its ends.
+LEVELS = (0.05, 0.5, 0.95)
+_LONGEST_LABEL, _MOST_TICKS, _MOST_DRAWS = 44, 30, 20_000
+# An array gets as many draws as make this many values, within these limits.
+_MOST_VALUES, _DRAWS_OF_AN_ARRAY = 4_000_000, (50, 4000)
+_LARGER_UNITS = [
+    ("m", 1e4, "km", 1e3),
+    ("s", 259_200, "days", 86_400),
+    ("s", 10_800, "hours", 3600),
+]
 
 
 def panels(
     count: int,
     figure: FigureBase | None,
-    size: tuple[float, float] = (2.8, 2.2),
+    size: tuple[float, float] = (2.55, 2.2),
     columns: int = 4,
 ) -> tuple[FigureBase, list[Axes]]:
     """Rows of axes that each take `size` inches, in a new figure unless one is given."""
@@ -37,18 +47,40 @@ def panels(
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
+def shared_legend(figure: FigureBase, all_axes: Iterable[Axes], columns: int = 4) -> None:
+    """One key above all the panels, where it hides nothing."""
+    keys = {
+        name: handle
+        for axes in all_axes
+        for handle, name in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    if keys:
+        style: dict[str, Any] = {
+            "fontsize": "small",
+            "frameon": False,
+            "loc": "outside upper center",
+        }
+        columns = min(columns, max(int(figure.bbox.width / figure.dpi / 1.3), 1))
+        figure.legend(keys.values(), keys, ncols=columns, **style)
+
+
+def compact_ticks(axes: Axes) -> None:
+    axes.ticklabel_format(scilimits=(-3, 5))
+    axes.locator_params(axis="x", nbins=4)
+
+
 def plain(text: object) -> str:
     """Short enough to leave room for the axes, and never read as mathematics."""
     line, half = " ".join(str(text).split()), _LONGEST_LABEL // 2
     return (line if len(line) <= 2 * half else f"{line[:half]}…{line[-half:]}").replace("$", r"\$")
 
 
-def with_units(name: object, units: object) -> str:
-    return plain(name) if str(units or "1") == "1" else f"{plain(name)} ({plain(units)})"
+def with_units(name: object, units: object, gap: str = " ") -> str:
+    return plain(name) if str(units or "1") == "1" else f"{plain(name)}{gap}({plain(units)})"
 
 
-def label(array: xr.DataArray) -> str:
-    return with_units(array.name, array.attrs.get("units"))
+def label(array: xr.DataArray, gap: str = " ") -> str:
+    return with_units(array.name, array.attrs.get("units"), gap)
 
 
 def group(result: xr.DataTree, name: str, source: str = "mz.infer") -> xr.Dataset:
@@ -100,6 +132,17 @@ def pooled(array: xr.DataArray, most: int) -> NDArray[np.float64]:
     return np.where(np.isfinite(values), values, np.nan)
 
 
+def draws_to_read(array: xr.DataArray) -> int:
+    each = math.prod(array.sizes[dim] for dim in own_dims(array))
+    return int(np.clip(_MOST_VALUES // each, *_DRAWS_OF_AN_ARRAY))
+
+
+def known_draws(entry: xr.DataArray) -> NDArray[np.float64]:
+    """Those of one quantity that are finite."""
+    draws = pooled(entry, _MOST_DRAWS)
+    return draws[~np.isnan(draws)]
+
+
 def quantiles(draws: NDArray[np.float64], levels: Sequence[float]) -> NDArray[np.float64]:
     """Along the first axis, of the values that are not NaN."""
     filled = np.where(np.isnan(draws).all(0), 0.0, draws)
@@ -114,22 +157,38 @@ def is_ordered(array: xr.DataArray, dim: str) -> bool:
     return is_measured and (index.is_monotonic_increasing or index.is_monotonic_decreasing)
 
 
+def in_larger_units(values: Any, units: Any, extent: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """Kilometres for many metres, and hours or days for many seconds."""
+    for small, many, large, size in _LARGER_UNITS:
+        if units == small and extent(values) > many:
+            return values / size, large
+    return values, units
+
+
 def along(axis: Axis, array: xr.DataArray, dim: str) -> NDArray[Any]:
     """Label `axis` with `dim`, and give the position of each of its entries."""
     coordinate = array[dim]
     values, units = coordinate.to_numpy(), coordinate.attrs.get("units")
     if not is_ordered(array, dim):
         names, values, units = values, np.arange(len(values)), None
-        step, turn = math.ceil(len(names) / _MOST_TICKS), 90 * (axis is axis.axes.xaxis)
-        axis.set_ticks(values[::step], map(plain, names[::step]), rotation=turn, fontsize="small")
+        step = math.ceil(len(names) / _MOST_TICKS)
+        texts, is_across = list(map(plain, names[::step])), axis is axis.axes.xaxis
+        turn = 90 * (is_across and len(texts) * max(map(len, texts)) > _LONGEST_LABEL)
+        axis.set_ticks(values[::step], texts, rotation=turn, fontsize="small")
+        if is_across:
+            axis.axes.set_xlim(-0.5, len(names) - 0.5)
     elif values.dtype.kind == "M":
         axis.set_major_locator(locator := AutoDateLocator(maxticks=7))  # type: ignore[no-untyped-call]
         axis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
-    elif values.dtype.kind in "Om":
+    elif values.dtype.kind == "O" and abs(values[-1].year - values[0].year) > 2:
+        values, units = coordinate.dt.decimal_year.to_numpy(), "year"
+    elif values.dtype.kind == "O":
         values, units = elapsed_seconds(coordinate) / 86400, f"days since {values[0]}"
-    elif units == "m" and np.ptp(values) > 1e4:
-        values, units = values / 1e3, "km"
-    elif values.dtype.kind in "iu":
-        axis.set_major_locator(MaxNLocator("auto", integer=True))
-    axis.set_label_text(with_units(dim, units))
+    elif values.dtype.kind == "m":
+        values, units = values / np.timedelta64(1, "s"), "s"
+    values, units = in_larger_units(values, units, np.ptp)
+    if values.dtype.kind in "iu" and is_ordered(array, dim):
+        axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    # An axis that a model did not name is called SITE_dim_N.
+    axis.set_label_text(with_units(re.sub(r".*_dim_\d+$", "index", dim), units))
     return values

@@ -1,6 +1,7 @@
 """The posterior, one quantity at a time, and how the method came to it."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from mizzle.plots import layout
 from mizzle.plots.layout import MOST_PANELS, Names
 
-_MOST_DRAWS, _MOST_IN_A_TRACE, _MOST_CHAINS, _BINS = 20_000, 500, 8, 40
+_MOST_IN_A_TRACE, _MOST_CHAINS, _BINS = 500, 8, 40
 
 
 def marginals(
@@ -21,42 +22,50 @@ def marginals(
     truth: Mapping[str, float] | None = None,
     figure: FigureBase | None = None,
 ) -> FigureBase:
-    """A histogram of each quantity, with its 90% interval, any true value, and the prior.
+    """Prior against posterior: a histogram of each quantity, with its 90% interval.
 
-    The prior is drawn if the fit has that group: `fit["prior"] = mz.predict(model)["prior"]`.
+    `variables` are by default the first 16 scalars and entries of small arrays; an array that is
+    named gives its first 16 entries. `truth` marks values, by names such as "speed" or "level[north]". The prior is drawn
+    for what the fit's group `prior` holds.
     """
     entries = quantities(fit, variables)
     figure, all_axes = layout.panels(len(entries), figure)
     prior = fit["prior"].to_dataset() if "prior" in fit.children else xr.Dataset()
     for axes, (entry, name, place) in zip(all_axes, entries, strict=True):
-        draws = _known(entry)
+        draws = layout.known_draws(entry)
         if len(draws) == 1:
             axes.axvline(draws[0], label="estimate")
-        elif len(draws):
+        else:
             is_shared = name in prior and place.keys() <= prior[name].sizes.keys()
-            _histograms(axes, draws, _known(prior[name].isel(place)) if is_shared else draws[:0])
+            before = layout.known_draws(prior[name].isel(place)) if is_shared else None
+            histograms(axes, draws, before)
+            if before is not None and len(before):
+                # A wide prior is a line along the floor, which says nothing of its width.
+                low, _, high = np.quantile(before, layout.LEVELS)
+                digits = int(np.clip(2.5 + np.log10(abs(high) / (high - low or 1) + 1), 3, 9))
+                span = f"prior 90%: {low:.{digits}g} to {high:.{digits}g}"
+                axes.set_title(span, fontsize="small", color="0.35")
         if truth and entry.name in truth:
             axes.axvline(truth[str(entry.name)], color="tab:red", label="truth")
-        axes.set(xlabel=layout.label(entry), yticks=[])
-        axes.ticklabel_format(axis="x", scilimits=(-3, 5))
-        axes.locator_params(axis="x", nbins=5)
-    keys = {line.get_label(): line for a in all_axes for line in a.get_legend_handles_labels()[0]}
-    if keys:
-        figure.legend(handles=keys.values(), loc="outside upper center", ncols=4, fontsize="small")
+        axes.set(xlabel=layout.label(entry), ylabel="density", yticks=[])
+    layout.shared_legend(figure, all_axes)
     return figure
 
 
 def traces(
     fit: xr.DataTree, variables: Names = None, figure: FigureBase | None = None
 ) -> FigureBase:
-    """Each chain's draws in order. Chains that have mixed lie on top of one another."""
+    """The draws of the first 8 chains, in order. Chains that have mixed lie on one another.
+
+    `variables` is as for `marginals`.
+    """
     entries = quantities(fit, variables)
-    figure, all_axes = layout.panels(len(entries), figure, (4.6, 1.6), columns=2)
+    figure, all_axes = layout.panels(len(entries), figure, (4.8, 1.8), columns=2)
     for axes, (entry, _, _) in zip(all_axes, entries, strict=True):
         shown = layout.thinned(entry.head(chain=_MOST_CHAINS), ["draw"], _MOST_IN_A_TRACE)
         axes.plot(shown["draw"], shown.compute().transpose("draw", "chain"), lw=0.5, alpha=0.7)
-        axes.set_title(layout.label(entry), fontsize="medium")
-        axes.set_xlabel("draw")
+        axes.set(xlabel="draw", ylabel=layout.label(entry, "\n"))
+        axes.ticklabel_format(axis="y", scilimits=(-3, 5))
     return figure
 
 
@@ -75,14 +84,16 @@ def quantities(
 ) -> list[tuple[xr.DataArray, str, dict[str, int]]]:
     """Single numbers by chain and draw, each with its variable and its place in that.
 
-    By default they are the scalars; in a posterior with none, the first entries of its arrays.
-    Of each array that is named, they are the first `most` entries.
+    By default they are the first `most` of the scalars and the entries of small arrays; or failing
+    those, of the large arrays. Of each array that is named, they are the first `most` entries.
     """
     posterior = layout.group(fit, "posterior")
-    scalars = [name for name, array in posterior.data_vars.variables.items() if array.ndim == 2]
-    names = layout.chosen(variables, posterior if variables or not scalars else scalars, most)
-    each = most if variables else max(1, most // len(names))
-    return [entry for name in names for entry in itertools.islice(_entries(posterior[name]), each)]
+    sizes = {name: math.prod(v.shape[2:]) for name, v in posterior.data_vars.variables.items()}
+    small = sorted((n for n in sizes if sizes[n] <= MOST_PANELS), key=lambda n: sizes[n] > 1)
+    names = layout.chosen(variables, sizes if variables else small or sizes, most)
+    each = most if variables or small else max(1, most // len(names))
+    found = (entry for name in names for entry in itertools.islice(_entries(posterior[name]), each))
+    return list(itertools.islice(found, None if variables else most))
 
 
 def _entries(array: xr.DataArray) -> Iterator[tuple[xr.DataArray, str, dict[str, int]]]:
@@ -94,12 +105,18 @@ def _entries(array: xr.DataArray) -> Iterator[tuple[xr.DataArray, str, dict[str,
         yield array.isel(place).rename(name), str(array.name), place
 
 
-def _known(entry: xr.DataArray) -> NDArray[np.float64]:
-    draws = layout.pooled(entry, _MOST_DRAWS)
-    return draws[~np.isnan(draws)]
-
-
-def _histograms(axes: Axes, draws: NDArray[np.float64], prior: NDArray[np.float64]) -> None:
+def histograms(
+    axes: Axes,
+    draws: NDArray[np.float64],
+    prior: NDArray[np.float64] | None = None,
+    name: str = "posterior",
+) -> None:
+    """Both as densities on one scale. Whole numbers get a bar each."""
+    if not len(draws):
+        return
+    prior = draws[:0] if prior is None else prior
+    layout.compact_ticks(axes)
+    axes.set(ylabel="density", yticks=[])
     first, low, high, last = np.quantile(draws, [0.003, 0.05, 0.95, 0.997])
     if len(prior):
         # As much of the prior as leaves the posterior half of the axis.
@@ -107,15 +124,25 @@ def _histograms(axes: Axes, draws: NDArray[np.float64], prior: NDArray[np.float6
         first, last = np.clip(left, first - width, first), np.clip(right, last, last + width)
     if (draws == draws.round()).all() and last - first < 2 * _BINS and abs(last) < 1e9:
         edges = coarse = np.arange(np.floor(first) - 0.5, np.ceil(last) + 1)
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
     else:
         # A constant may still differ in its last bits.
         pad = 1e-9 * abs(first) if last - first < 1e-12 * abs(first) else 0.0
-        edges = np.linspace(first - pad, last + pad, _BINS * (1 + bool(len(prior))) + 1)
-        coarse = edges[::8]
+        bins = (_BINS if len(draws) > 500 else 16) * (1 + bool(len(prior)))
+        edges = np.linspace(first - pad, last + pad, bins + 1)
+        coarse = edges[:: bins // 8]
     axes.axvspan(low, high, color="0.92", label="90% interval", zorder=0)
-    axes.stairs(_density(draws, edges), edges, fill=True, color="tab:blue", label="posterior")
+    axes.stairs(_density(draws, edges), edges, fill=True, color="tab:blue", label=name)
     if len(prior):
-        axes.stairs(_density(prior, coarse), coarse, color="tab:orange", lw=1.5, label="prior")
+        axes.stairs(
+            _density(prior, coarse),
+            coarse,
+            baseline=None,
+            color="tab:orange",
+            lw=2,
+            label="prior",
+            zorder=3,
+        )
 
 
 def _density(draws: NDArray[np.float64], edges: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -89,12 +89,30 @@ def test_predictions_meet_their_own_observations():
             "s": (DRAWS, normal(1, 1000)),
         },
     )
-    series, scalar, scatter = drawn(mz.plots.predictions(result))
+    series, scalar, named = drawn(mz.plots.predictions(result))
     np.testing.assert_allclose(series.lines[0].get_ydata(), [np.nan, 0, 1, 2, 3, 4], atol=0.15)
     np.testing.assert_array_equal(series.lines[1].get_xydata()[:2], [[2000, 1], [2001, 2]])
-    np.testing.assert_allclose(*scatter.lines[0].get_data(), atol=0.15)
-    band = scalar.collections[0].get_segments()[0][:, 1]
-    np.testing.assert_allclose(band, [-1.645, 1.645], atol=0.15)
+    np.testing.assert_allclose(*(line.get_ydata() for line in named.lines), atol=0.15)
+    assert [label.get_text() for label in named.get_xticklabels()] == sorted(places)
+    assert scalar.patches[0].get_width() == pytest.approx(3.29, abs=0.3)
+    assert scalar.lines[0].get_xdata()[0] == 3
+
+
+def test_a_few_series_get_a_panel_each_and_a_map_is_scattered():
+    series, field = normal(2, 9), normal(6, 7, seed=1)
+    result = tree(
+        posterior={},
+        observed_data={"w": (("part", "t"), series), "part": ["u", "v"], "f": (("x", "y"), field.T)},
+        posterior_predictive={
+            "w": ((*DRAWS, "part", "t"), series + 0.01 * normal(1, 50, 2, 9)),
+            "part": ["u", "v"],
+            "f": ((*DRAWS, "y", "x"), field + 0.01 * normal(1, 50, 6, 7)),
+        },
+    )
+    u, v, scatter = drawn(mz.plots.predictions(result))
+    assert (u.get_ylabel(), v.get_ylabel()) == ("w[u]", "w[v]")
+    np.testing.assert_allclose([line.get_ydata() for line in v.lines], series[[1, 1]], atol=0.01)
+    np.testing.assert_allclose(*scatter.lines[0].get_data(), atol=0.01)
 
 
 def test_arrows_stand_where_their_winds_are():
@@ -115,6 +133,32 @@ def test_arrows_stand_where_their_winds_are():
     assert not axes.yaxis_inverted() and axes.get_title() == "level = 500, time = 1"
     data["v"].attrs["units"] = "mol m-3"
     assert not mz.plots.fields(data, "t").findobj(Quiver)
+
+
+@pytest.mark.parametrize("west", [-80, 178])
+def test_a_turned_grid_is_drawn_where_it_lies(west):
+    j, i = np.mgrid[:40, :50] / 10
+    lat, lon, dims = 30 + 0.9 * j + 0.4 * i, west + 0.9 * i - 0.4 * j, ("j", "i")
+    speed = {"units": "m s-1"}
+    data = xr.Dataset(
+        {"u": (dims, lon, speed), "v": (dims, lat, speed)},
+        {"lat": (dims, lat), "lon": (dims, (lon + 180) % 360 - 180)},
+    )
+    axes = drawn(mz.plots.fields(data, "u"))[0]
+    arrows = axes.collections[1]
+    np.testing.assert_allclose([arrows.U, arrows.V], [arrows.X, arrows.Y])
+    assert axes.get_xlabel() == "lon" and axes.get_aspect() == pytest.approx(1.19, abs=0.01)
+
+
+def test_long_filter_series_are_pooled_as_mean_squares():
+    labels = {"time": ("time", 3600.0 * np.arange(300), {"units": "s"}), "variable": ["t"]}
+    group = xr.Dataset(
+        {"analysis_rmse": (("time", "variable"), np.tile([[1.0], [7.0]], (150, 1)))},
+        {**labels, "variable_units": ("variable", ["K"]), "diverged": ("time", [False] * 300)},
+    )
+    (axes,) = drawn(mz.plots.filter_errors(xr.DataTree.from_dict({"diagnostics": group})))
+    np.testing.assert_allclose(axes.lines[0].get_data(), [np.arange(150) / 12, [5.0] * 150])
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("time (days)", "t (K)")
 
 
 def test_members_give_a_mean_and_a_deviation():
@@ -143,7 +187,8 @@ def test_any_kind_of_time_and_any_name_can_be_drawn(times):
         },
         {"time": times, "few": few, f"{AWKWARD}s": many},
     )
-    lines, image, *_ = drawn(mz.plots.fields(data))
+    last, lines, image = drawn(mz.plots.fields(data))
+    assert last.get_title().endswith(("01-12 00:00:00", "11 hours"))
     assert len(lines.lines) == 3 and len(image.get_yticklabels()) == 12
     fit = tree(posterior={n: (DRAWS, normal(2, 9), about) for n in few})
     for plot in (mz.plots.marginals, mz.plots.pairs, mz.plots.traces):
@@ -160,6 +205,7 @@ def test_ruled_out_space_is_the_band_that_fits():
     match = match.wave(GaussianProcess().fit(design, design.sum(axis=1).to_frame("sum")))
     prior, left = (line.get_xydata().sum(1) for line in drawn(mz.plots.ruled_out(match))[0].lines)
     assert abs(left - 1).max() == pytest.approx(0.06, abs=0.01) and np.ptp(prior) > 1.7
+    assert drawn(mz.plots.ruled_out(match, "b"))[0].get_xlabel() == "b"
 
 
 def test_mistakes_are_named():
