@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import xarray as xr
-from pydantic import ConfigDict, Field, StrictInt
+from pydantic import ConfigDict, Field, PositiveInt, StrictInt
 
 import mizzle as mz
 from mizzle import dist
 from mizzle.cli import emulated
 from mizzle.cli.ensembles import PATH_KEYS, EmulatorTable, EnsembleTable, require_unused
 from mizzle.cli.observations import ObservationsTable
+from mizzle.cli.overview import overview
 from mizzle.cli.priors import read_priors
 from mizzle.cli.runfile import BaseRunFile, ModelTable
 from mizzle.cli.statistics import StatisticsTable
@@ -22,8 +23,9 @@ from mizzle.cli.sweep import SweepTable
 from mizzle.cli.trajectory import TrajectoryTable
 from mizzle.cli.user_code import bind, find_function
 from mizzle.dynamics.base import Dynamics
-from mizzle.errors import ConvergenceWarning, DataError, SettingsError, choices
+from mizzle.errors import ConvergenceWarning, SettingsError
 from mizzle.inference.choice import parse_method
+from mizzle.io.names import require_name
 from mizzle.program.run import Model
 from mizzle.program.tracing import unwrap_builder
 from mizzle.settings import Settings
@@ -41,13 +43,16 @@ class InferenceTable(Settings):
     seed: StrictInt | None = None
     device: str = "cpu"
     dtype: str = "float64"
+    memory: PositiveInt | None = None
+    compile: bool | None = None
+    log_likelihood: bool = False
+    predictive: bool = True
 
 
 class RunFile(BaseRunFile):
     code_keys: ClassVar[tuple[str, ...]] = ("model.name", "inference.guide")
     path_keys: ClassVar[tuple[str, ...]] = (*BaseRunFile.path_keys, *PATH_KEYS, "next_runs.path")
 
-    model: ModelTable | None = None
     observations: ObservationsTable = Field(default_factory=ObservationsTable)
     priors: dict[str, dict[str, Any]] = Field(default_factory=dict)
     # These are for a model that is a Dynamics.
@@ -64,7 +69,9 @@ class RunFile(BaseRunFile):
     inference: InferenceTable = Field(default_factory=InferenceTable)
 
 
+_MOST_ROWS = 60
 _EMULATED = {"ensemble", "emulator", "error", "discrepancy", "next_runs"}
+_OF_ONE_FIT = {"memory", "compile", "log_likelihood", "predictive"}
 
 
 def run(run_file: RunFile, output: Path, **how: Any) -> None:
@@ -87,25 +94,22 @@ def run(run_file: RunFile, output: Path, **how: Any) -> None:
     elif {"statistics", "trajectory"} <= given:
         raise SettingsError("Give [statistics] or [trajectory], not both.")
     elif run_file.sweep is not None:
+        if extra := sorted(options.model_fields_set & _OF_ONE_FIT):
+            raise SettingsError(f"A [sweep] cannot take inference.{extra[0]}.")
         build = functools.partial(_build_model, run_file, run_file.model, priors)
         infer = functools.partial(run_file.sweep.run, build, run_file.observations)
     else:
         infer = functools.partial(mz.infer, _build_model(run_file, run_file.model, priors))
+    how |= options.model_dump(exclude={"method", *settings}, exclude_unset=True)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        fit = infer(
-            method,
-            seed=options.seed,
-            device=options.device,
-            dtype=options.dtype,
-            **how,
-        )
-        fit.attrs["run_file"] = run_file.model_dump_json()
-        mz.save(fit, output)
-        table = mz.summary(fit)
-    print(table.to_string(float_format="{:.5g}".format, max_rows=60, na_rep="-"))
+        fit = infer(method, **how)
+    fit.attrs["run_file"] = run_file.model_dump_json()
+    mz.save(fit, output)
+    table, left_out = overview(fit["posterior"].to_dataset(), fit.attrs, _MOST_ROWS)
+    print(f"{table.to_string()}\n{left_out}".rstrip())
     print(f"Wrote {output} (method {fit.attrs['method']}, seed {fit.attrs['seed']}).", flush=True)
     if calibration and earlier:
-        earlier.path.expanduser().unlink(missing_ok=True)
+        earlier.path.unlink(missing_ok=True)
     if calibration and run_file.next_runs:
         run_file.next_runs.write(calibration, fit)
     if fit.attrs["problems"]:
@@ -153,6 +157,11 @@ def _build_model(
     model: Model = bind(function, named, observations=observations, priors=priors)
     built = unwrap_builder(model)
     if isinstance(built, Dynamics):
+        if table.values:
+            raise SettingsError(
+                f"{named.name} steps in time, so its observations are files. To fix a parameter, "
+                "put it under [parameters] and not [observations.values]."
+            )
         data = table.open() if observations is None else observations
         renamed = {site: _variable(data, name) for site, name in table.sites.items()}
         fitted_to = run_file.statistics or run_file.trajectory
@@ -173,8 +182,4 @@ def _build_model(
 
 
 def _variable(observations: xr.Dataset, name: str) -> xr.DataArray:
-    if name not in observations:
-        raise DataError(
-            f"The observations have no variable {name!r}. {choices(name, observations)}"
-        )
-    return observations[name]
+    return observations[require_name(name, observations, "variable", "the observations")]

@@ -5,6 +5,7 @@ import gc
 import importlib
 import logging
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +18,7 @@ from mizzle.errors import MizzleError, SettingsError
 
 app = typer.Typer(
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -40,36 +42,35 @@ def _common(
 
 
 def _option(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text)
+    """An option with no `text` is not listed."""
+    return typer.Option(*names, metavar=metavar, help=text, hidden=not text)
 
 
-Assignments = Annotated[
-    list[str] | None,
-    _option("KEY=VALUE", "Change a key of the run file, as in inference.chains=128.", "--set"),
-]
 Traceback = Annotated[bool, typer.Option("--traceback", help="Show where an error came from.")]
 
 
-def _add_command(name: str, module: str, summary: str) -> None:
-    """A command that hands a run file to `mizzle.cli.<module>`."""
+def _add_command(
+    name: str, module: str, summary: str, *, files: str, methods: str, example: str
+) -> None:
+    """A command that hands a run file to `mizzle.cli.<module>`. The keywords are for its help."""
 
     @app.command(name, help=summary, context_settings={"allow_extra_args": True})
     def command(
         context: typer.Context,
         run: Annotated[
             str,
-            typer.Argument(metavar="RUN", help="A TOML run file, or the name of a shipped one."),
+            typer.Argument(metavar="RUN", help="A TOML run file, or one that `mizzle init` lists."),
         ],
         obs: Annotated[
-            list[str] | None,
-            _option("FILES", "Observations, as netCDF or CSV: files, or a pattern."),
+            list[str] | None, _option("FILES", f"{files}: netCDF or CSV files, or a pattern.")
         ] = None,
         out: Annotated[str | None, _option("FILE", "The result, as netCDF.")] = None,
-        method: Annotated[
-            str | None, _option("NAME", "The method of inference or analysis.")
-        ] = None,
+        method: Annotated[str | None, _option("NAME", methods)] = None,
         seed: Annotated[int | None, _option("N", "The same seed gives the same result.")] = None,
-        assignments: Assignments = None,
+        assignments: Annotated[
+            list[str] | None,
+            _option("KEY=VALUE", f"Change a key of the run file, as in {example}.", "--set"),
+        ] = None,
         quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
         traceback: Traceback = False,
     ) -> None:
@@ -77,8 +78,11 @@ def _add_command(name: str, module: str, summary: str) -> None:
             # The shell expands an unquoted pattern, which leaves all but the first file as extras.
             if context.args and not obs:
                 raise SettingsError(
-                    f"Unexpected argument {context.args[0]}. Put --obs before the files."
+                    f"Unexpected argument {context.args[0]}. Put --obs before files, and --set "
+                    "before each KEY=VALUE."
                 )
+            if method and not methods:
+                raise SettingsError(f"mizzle {name} has no --method.")
             work = _import(module)
             from mizzle.cli.runfile import read_run_file
 
@@ -91,8 +95,7 @@ def _add_command(name: str, module: str, summary: str) -> None:
             }
             given = {key: value for key, value in options.items() if value not in (None, [])}
             run_file = read_run_file(run, _changes(assignments) | given, schema)
-            output = Path(run_file.output.path or f"{Path(run).stem}_{schema.output_suffix}.nc")
-            _run(work, run_file, output, progress=not quiet)
+            _run(work, run_file, run_file.output_path(run), progress=not quiet)
 
 
 @app.command()
@@ -110,19 +113,50 @@ def init(
         starting.start(name, out) if name else starting.list_shipped()
 
 
-_add_command("calibrate", "calibration", "Fit a model to observations, and save the posterior.")
-_add_command("simulate", "simulation", "Run a model forward, and save its fields.")
-_add_command("emulate", "emulation", "Fit an emulator to a simulator's runs, and save it.")
-_add_command("assimilate", "assimilation", "Cycle a model through observations.")
+_add_command(
+    "calibrate",
+    "calibration",
+    "Fit a model to observations, and save the posterior.",
+    files="Observations",
+    methods="The method of inference, such as auto, smc, hmc or svi.",
+    example="inference.ess=4000",
+)
+_add_command(
+    "simulate",
+    "simulation",
+    "Run a model forward, and save its fields.",
+    files="The state to start from",
+    methods="",
+    example="simulation.members=20",
+)
+_add_command(
+    "emulate",
+    "emulation",
+    "Fit an emulator to a simulator's runs, and save it.",
+    files="The outputs of the runs",
+    methods="The design: latin_hypercube or sobol.",
+    example="design.runs=200",
+)
+_add_command(
+    "assimilate",
+    "assimilation",
+    "Cycle a model through observations.",
+    files="Observations",
+    methods="The method of analysis, such as letkf or etkf.",
+    example="assimilation.members=40",
+)
 
 
 @app.command()
 def inspect(
     files: Annotated[list[str], typer.Argument(metavar="FILES", help="netCDF or CSV files.")],
-    assignments: Assignments = None,
+    assignments: Annotated[
+        list[str] | None,
+        _option("KEY=VALUE", "A key of [observations], as in units.x=km.", "--set"),
+    ] = None,
     traceback: Traceback = False,
 ) -> None:
-    """Show what is understood of some observations. That is axes, units, times and masks."""
+    """Show the axes, units, times and masks found in observations."""
     with _explaining_errors(traceback):
         _import("inspection").run(files, _changes(assignments))
 
@@ -136,24 +170,26 @@ def report(
     """Write one page on a result, and on whether to trust it."""
     with _explaining_errors(traceback):
         page = out or f"{result.removesuffix('.nc')}.html"
-        _, verdict = _import("report.page").write_report(result, page).verdict
+        verdict = _import("report.page").write_report(result, page)
         print(f"Wrote {page}. {verdict}.")
 
 
 def _run(work: ModuleType, run_file: Any, output: Path, *, progress: bool) -> None:
-    from mizzle.execution.checkpoints import Checkpoint, stopping_on_sigterm
+    from mizzle.execution.checkpoints import Checkpoint
+    from mizzle.execution.signals import stopping_on_sigterm
     from mizzle.execution.snapshots import require_snapshot
 
-    path = Path(run_file.checkpoint.path or output.with_name(f"{output.stem}.checkpoint.nc"))
+    default = output.with_name(f"{output.stem}.checkpoint.nc")
+    path = Path(run_file.checkpoint.path or default).expanduser()
     if path.resolve() == output.resolve():
         raise SettingsError(f"{output} cannot be both the output and the checkpoint.")
-    if path.expanduser().exists():
+    if path.exists():
         require_snapshot(path)  # It is removed at the end, even by a run that makes no use of it.
-    options = repr(getattr(getattr(run_file, "model", None), "options", None))
+    options = repr(run_file.model and run_file.model.options)
     checkpoint = Checkpoint(path=path, every=run_file.checkpoint.every, keep=False, label=options)
     with stopping_on_sigterm(), run_file.cluster.open(run_file.device) as client:
         work.run(run_file, output, progress=progress, client=client, checkpoint=checkpoint)
-    path.expanduser().unlink(missing_ok=True)
+    path.unlink(missing_ok=True)
 
 
 def _changes(assignments: list[str] | None) -> dict[str, Any]:
@@ -192,6 +228,27 @@ def _explain(error: Exception) -> str:
     return f"{type(error).__name__}{place}: {error}"
 
 
+class _Once(logging.Filter):
+    """Passes each note once, though every item of a sweep may give it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_new = record.getMessage() not in self._seen
+        self._seen.add(record.getMessage())
+        return is_new
+
+
+def _format_warning(message: Warning | str, category: type[Warning], *place: Any) -> str:
+    """A warning of mizzle's is about the run, and any other about the line that it came from."""
+    is_ours = category.__module__.startswith("mizzle.")
+    return f"Warning: {message}" + f" ({place[0]}, line {place[1]})" * (not is_ours) + "\n"
+
+
 def main() -> None:
     logging.basicConfig(format="Note: %(message)s")
+    logging.root.handlers[0].addFilter(_Once())
+    warnings.formatwarning = _format_warning  # type: ignore[assignment]
     app()

@@ -1,17 +1,27 @@
 """Run files: their schema, where they are found, and changes from the command line."""
 
 import glob
-import re
 import tomllib
 from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_serializer
 
 from mizzle.cli.cluster import ClusterTable
 from mizzle.errors import SettingsError, choices
 from mizzle.settings import Settings
+
+# A table that shows which command a run file is for. The first that the file has decides.
+_COMMANDS = {
+    **dict.fromkeys(["inference", "error", "discrepancy", "trajectory", "sweep"], "calibrate"),
+    **dict.fromkeys(["design", "validation", "ensemble"], "emulate"),
+    **dict.fromkeys(["assimilation", "twin", "members"], "assimilate"),
+    "simulation": "simulate",
+}
+# An output with such a name is a slip, and might replace the user's own work.
+_NOT_NETCDF = {".csv", ".tsv", ".txt", ".toml", ".py", ".nml", ".json", ".html", ".png", ".pdf"}
 
 
 class ModelTable(Settings):
@@ -59,6 +69,26 @@ class BaseRunFile(Settings):
     cluster: ClusterTable = Field(default_factory=ClusterTable, exclude=True)
     checkpoint: CheckpointTable = Field(default_factory=CheckpointTable, exclude=True)
     output: OutputTable = Field(default_factory=OutputTable)
+    model: ModelTable | None = None
+
+    @model_serializer(mode="wrap")
+    def _tables_in_use(self, serialize: Any) -> dict[str, Any]:
+        """A result must not record the defaults of an emulator, say, that had no part in it."""
+        used = {*self.model_fields_set, self.seed_key.partition(".")[0]}
+        return {name: table for name, table in serialize(self).items() if name in used}
+
+    def output_path(self, run: str) -> Path:
+        """Where the result of the run file called `run` goes."""
+        path = Path(self.output.path or f"{Path(run).stem}_{self.output_suffix}.nc").expanduser()
+        if path.suffix.lower() in _NOT_NETCDF:
+            raise SettingsError(f"The result is netCDF, so give it a name in .nc, not {path}.")
+        for option, given in (self.model.paths if self.model else {}).items():
+            files = [given] if isinstance(given, str) else given
+            if path.resolve() in [Path(file).expanduser().resolve() for file in files]:
+                raise SettingsError(
+                    f"The output {path} is also the model's {option}. Choose another name."
+                )
+        return path
 
     @property
     def device(self) -> str:
@@ -77,6 +107,8 @@ def read_run_file(run: str, changes: dict[str, Any], schema: type[Schema]) -> Sc
     path, shipped = Path(run).expanduser(), shipped_run_files()
     if not path.is_file() and Path(f"{path}.toml").is_file():
         path = Path(f"{path}.toml")  # The user's own copy comes before a shipped one.
+    if run.endswith(".py") or (".py:" in run and not path.is_file()):
+        raise SettingsError(f"{run} is code, not a run file. `mizzle init {run}` writes one.")
     if not path.is_file() and run.removesuffix(".toml") not in shipped:
         raise SettingsError(
             f"There is no run file {run}, and none ships by that name. {choices(run, shipped)}"
@@ -88,10 +120,9 @@ def read_run_file(run: str, changes: dict[str, Any], schema: type[Schema]) -> Sc
         raise SettingsError(f"Cannot read {run} as TOML in UTF-8: {error}") from None
     if path.is_file():
         _anchor_paths(tables, path.parent, schema)
-    elif tables.keys() - schema.model_fields.keys():
-        # Each shipped file shows how to run it, after any command that makes its input.
-        command = re.findall(r"#     (mizzle \w+)", source.read_text(encoding="utf-8"))[-1]
-        raise SettingsError(f"The run file {run} is for `{command}`.")
+    for name, command in _COMMANDS.items():
+        if name in tables and name not in schema.model_fields:
+            raise SettingsError(f"{run} has the table [{name}], which is for `mizzle {command}`.")
     for key, value in changes.items():
         *parents, last = key.split(".")
         table = tables
@@ -103,7 +134,7 @@ def read_run_file(run: str, changes: dict[str, Any], schema: type[Schema]) -> Sc
     return schema(**tables)
 
 
-def shipped_run_files() -> dict[str, Any]:
+def shipped_run_files() -> dict[str, Traversable]:
     entries = sorted(resources.files("mizzle.configs").iterdir(), key=lambda entry: entry.name)
     return {e.name.removesuffix(".toml"): e for e in entries if e.name.endswith(".toml")}
 

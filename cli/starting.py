@@ -13,22 +13,24 @@ from mizzle.errors import SettingsError, choices
 
 _MODEL = '''"""A straight line through a series. Put your own model in its place."""
 
-import numpy as np
-
 import mizzle as mz
 from mizzle import dist
 
 
-def {function}(observations, typical_error=1.0):
+def {function}(observations, prior_width=10.0):
     """`observations` is what --obs names, as an xarray Dataset. This takes its first variable."""
     series = next(iter(observations.values()))
-    units = series.attrs.get("units")
-    position = series.copy(data=np.linspace(-0.5, 0.5, series.size))
+    time, units = series[series.dims[0]], series.attrs.get("units")
+    position = ((time - time[0]) / (time[-1] - time[0]) - 0.5).broadcast_like(series)
 
-    mean = mz.sample("mean", dist.Normal(0.0, 300.0), units=units)
-    change = mz.sample("change", dist.Normal(0.0, 10.0), units=units)
-    error = mz.sample("error", dist.HalfNormal(typical_error), units=units)
-    mz.sample("observed", dist.Normal(mean + change * mz.data(position), error), obs=series)
+    # These priors are merely wide. Replace them with what you know.
+    width = prior_width * float(series.std())
+    middle = mz.sample("middle", dist.Normal(float(series.mean()), width), units=units)
+    change = mz.sample("change", dist.Normal(0.0, width), units=units)
+    error = mz.sample("error", dist.HalfNormal(width), units=units)
+
+    line = middle + change * mz.data(position)
+    mz.sample(series.name, dist.Normal(line, error), obs=series, units=units)
 '''
 _OPENING = """# {summary}
 #
@@ -99,10 +101,9 @@ def list_shipped() -> None:
 
 def start(name: str, out: str | None) -> None:
     """`name` is a shipped run file or `file.py:name`. A file.py that is absent is started too."""
-    file, colon, function = name.removesuffix(".toml").rpartition(".py")
-    shipped = shipped_run_files()
-    file, function = (file, function.removeprefix(":")) if colon else (function, "")
-    if not colon and file not in shipped:
+    own, shipped = re.fullmatch(r"(.+)\.py(?::(.*))?", name), shipped_run_files()
+    file = own[1] if own else name.removesuffix(".toml")
+    if not own and file not in shipped:
         raise SettingsError(
             f"No run file called {name!r} ships. {choices(name, shipped)} For a model of your "
             "own, give 'file.py:function'."
@@ -110,8 +111,8 @@ def start(name: str, out: str | None) -> None:
     run = Path(out or f"{Path(file).name}.toml").expanduser()
     if run.exists() or run.is_symlink():
         raise SettingsError(f"{run} already exists, and was left alone. Name another with --out.")
-    if colon:
-        text = _for_own_model(Path(f"{file}.py").expanduser(), function or "model", run)
+    if own:
+        text = _for_own_model(Path(f"{file}.py").expanduser(), own[2] or "model", run)
     else:
         text = shipped[file].read_text(encoding="utf-8")
         text = re.sub(

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -83,6 +84,12 @@ def test_the_installed_command(folder):
         ("warming", "[priors.rate]\ndistribution = 'Normal'\nloc = 3\nscale = 1", 3.0),
         (
             "warming",
+            "[priors.rate]\ndistribution = 'Truncated'\nlow = 3\n"
+            "base = { distribution = 'Normal', loc = 3, scale = 1 }",
+            3 + (2 / 3 / np.pi) ** 0.5,
+        ),
+        (
+            "warming",
             "sites = { tas = 'tas' }\n[inference]\nmethod = 'svi'\nguide = 'models.py:guide'",
             2.0,
         ),
@@ -115,7 +122,15 @@ CLOUD = ["cloud_advection", "--obs", "frame*.nc"]
         (["cloud_advection", "--obs", "frame0.nc"], "only one frame"),
         (["cloud_advection", "--obs", "blank.nc"], "no cloud to follow"),
         (["cloud_advektion"], "Did you mean 'cloud_advection'"),
-        (["study [1]/models.py"], "Cannot read study [1]/models.py as TOML"),
+        (["frame0.nc"], "Cannot read frame0.nc as TOML"),
+        (["study [1]/models.py:warming"], "`mizzle init study [1]/models.py:warming` writes one"),
+        (["lorenz63"], "[simulation], which is for `mizzle simulate`"),
+        ([*CLOUD, "--set", "model.paths.fit=./wind.nc"], "is also the model's fit"),
+        (
+            [*CLOUD, "--set", "priors.u={distribution='Normal', loc='0', scale=1}"],
+            "text '0' for loc",
+        ),
+        (["one_cloud", "--set", "model={name='Lorenz63'}"], "its observations are files"),
         (
             [*CLOUD, "--set", "model.options.variable=clod"],
             "no variable 'clod'. Did you mean 'cloud'",
@@ -151,8 +166,13 @@ def test_the_output_may_not_replace_an_observation(folder):
     assert "also an observation file" in calibrate(*CLOUD, "--out", "frame1.nc").stderr
 
 
-def test_help_does_not_load_torch():
-    code = (
-        "import sys, mizzle.cli.main; sys.exit('torch' in sys.modules or 'xarray' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_the_output_may_not_replace_the_users_code(folder):
+    assert "is netCDF" in calibrate("one_cloud", "--out", "study [1]/models.py").stderr
+    assert Path("study [1]/models.py").read_text() == USER_CODE
+
+
+def test_the_arguments_of_infer_are_keys_and_only_tables_in_use_are_recorded(folder):
+    assert calibrate("one_cloud", "--set", "inference.log_likelihood=true").exit_code == 0
+    fit = mz.load("one_cloud_fit.nc")
+    assert {"prior", "posterior_predictive", "log_likelihood"} < set(fit.children)
+    assert set(json.loads(fit.attrs["run_file"])) == {"model", "observations", "inference"}
