@@ -111,14 +111,14 @@ def look_up(
 
 
 def _look_up(layers: Tensor, grid: Tensor, bend: Tensor, empty_outside: bool) -> Tensor:
-    found = look_up_linearly(layers, grid, empty_outside)
-    for axis, weight in zip((-1, -2), bend.split(1, 1), strict=True):
-        size = layers.shape[axis]
-        wide = torch.cat([layers.narrow(axis, 0, 1), layers, layers.narrow(axis, -1, 1)], axis)
-        curvature = (wide.narrow(axis, 0, size) + wide.narrow(axis, 2, size)).sub_(layers, alpha=2)
-        curvature = look_up_linearly(curvature, grid, empty_outside)
-        found = torch.addcmul(found, weight, curvature, value=-0.5)
-    return found
+    wide = functional.pad(layers, (1, 1, 1, 1), mode="replicate")
+    across = (wide[..., 1:-1, :-2] + wide[..., 1:-1, 2:]).sub_(layers, alpha=2)
+    down = (wide[..., :-2, 1:-1] + wide[..., 2:, 1:-1]).sub_(layers, alpha=2)
+    # In one call, since finding the pixels around a place costs as much as reading them.
+    found = look_up_linearly(torch.cat([layers, across, down], 1), grid, empty_outside)
+    plain, across, down = found.chunk(3, 1)
+    bent = torch.addcmul(plain, bend[:, :1], across, value=-0.5)
+    return torch.addcmul(bent, bend[:, 1:], down, value=-0.5)
 
 
 def look_up_linearly(layers: Tensor, grid: Tensor, empty_outside: bool = False) -> Tensor:

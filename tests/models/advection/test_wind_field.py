@@ -67,7 +67,9 @@ def showers(wind, seed, frames=10, spacing=12.0):
     rng, like = np.random.default_rng(seed), sequence(frames=frames, noise=0.0)
     count = round(4 * (200 / spacing) ** 2)
     places, peaks = rng.uniform(-60, 140, (2, count)), rng.uniform(-24, 24 + frames, count)
-    radii, lives, heights = (m * rng.lognormal(0, s, count) for m, s in ((4, 0.45), (6, 0.3), (1, 0.9)))
+    radii, lives, heights = (
+        m * rng.lognormal(0, s, count) for m, s in ((4, 0.45), (6, 0.3), (1, 0.9))
+    )
     images = []
     for time in range(frames):
         across, down = np.exp(-((np.arange(SIZE)[:, None] - places[:, None]) ** 2) / (2 * radii**2))
