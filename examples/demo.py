@@ -6,34 +6,27 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 import mizzle as mz
-from mizzle.cli.report.page import write_report
+from mizzle.cli.report import write_report
 from mizzle.models import cloud_advection, make_cloud_sequence
 
 TRUTH = {"u": 12.0, "v": -7.0, "growth": -1e-4, "diffusivity": 300.0}
 
 
 def draw(frames, fit):
-    figure = Figure((11, 6), layout="constrained")
+    figure = Figure((11, 5.9), layout="constrained")
     top, bottom = figure.subfigures(2, height_ratios=(3, 2))
     cloud = frames["cloud"].assign_coords(x=frames["x"] / 1e3, y=frames["y"] / 1e3)
     u, v = (float(fit["posterior"][name].mean()) for name in "uv")
-    for axes, index in zip(top.subplots(1, 3, sharey=True), (0, 4, 8), strict=True):
+    for axes, index in zip(top.subplots(1, 4, sharey=True), (0, 3, 6, 9), strict=True):
         seconds = float((cloud["time"][index] - cloud["time"][0]).dt.total_seconds())
         axes.pcolormesh(cloud["x"], cloud["y"], cloud[index], cmap="Blues_r", vmin=0, vmax=4)
-        axes.plot(
-            40 + u * seconds / 1e3,
-            90 + v * seconds / 1e3,
-            "o",
-            ms=32,
-            mfc="none",
-            mec="orange",
-            mew=2,
-        )
+        ring = 56 + u * seconds / 1e3, 72 + v * seconds / 1e3
+        axes.plot(*ring, "o", ms=44, mfc="none", mec="orange", mew=2)
         axes.set(
             title=f"after {seconds / 60:.0f} min", xlabel="east (km)", ylabel="north (km)", aspect=1
         )
         axes.label_outer()
-    top.suptitle("The ring moves with the calibrated wind")
+    top.suptitle("Made cloud images. The ring moves with the wind that was inferred from them.")
     mz.plots.marginals(fit, truth=TRUTH, figure=bottom)
     return figure
 
@@ -42,9 +35,7 @@ def main(folder):
     mz.save(make_cloud_sequence(**TRUTH, seed=1), folder / "clouds.nc")
 
     frames = mz.open_observations(folder / "clouds.nc")
-    model = cloud_advection(frames)
-    fit = mz.predict(model, mz.infer(model, seed=0), draws=500, seed=0)
-    fit["prior"] = mz.predict(model, seed=0)["prior"]
+    fit = mz.infer(cloud_advection(frames), seed=0)
 
     table = mz.summary(fit)
     table.insert(0, "truth", table.index.map(TRUTH))

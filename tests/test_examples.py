@@ -1,17 +1,24 @@
-"""The examples, against exact values."""
+"""The examples, against exact values; and the code and the links in the docs."""
 
 import re
 import runpy
+import shlex
+import shutil
+import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy import stats
+from typer.testing import CliRunner
 
 import mizzle as mz
+from mizzle.cli.main import app
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 
 
 def example(name):
@@ -72,14 +79,81 @@ def test_demo(tmp_path, capsys):
     )
 
 
-@pytest.mark.parametrize(
-    "page",
-    [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))],
-    ids=lambda page: str(page.relative_to(ROOT)),
-)
-def test_the_python_in_the_docs_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+def test_el_nino_is_forecast_in_years_that_the_fit_never_saw():
+    pytest.importorskip("iris_sample_data")
+    fit, result, errors, correlations = example("el_nino").main()
+    assert 3 < fit["posterior"]["period"].median() < 4
+    assert (errors["oscillator"] < errors[["no change", "normal"]].min(axis=1)).loc[:3].all()
+    assert result["observations"]["chi_square"].mean() == pytest.approx(1, abs=0.25)
+    assert correlations["filtered warmth"] > correlations["index"] + 0.05 > 0.5
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def follow_tutorial(skip=None):
+    """A block that begins with a file's name is saved, and `mizzle` is run."""
+    names = {}
+    for language, text in blocks(TUTORIAL):
+        if named := re.match(r"# (\S+\.py)\n", text):
+            Path(named[1]).write_text(text)
+        elif language == "sh":
+            for line in text.splitlines():
+                done = CliRunner().invoke(app, shlex.split(line)[1:])
+                assert done.exit_code == 0 and "WARNING" not in done.output, done.output
+        elif not (skip and skip in text):
+            exec(text, names)
+    return mz.load("wind.nc")["posterior"].to_dataset()
+
+
+def nowcast_gain(output):
+    ours, still = (float(line.split()[-1]) for line in output.splitlines()[-2:])
+    return still / ours
+
+
+def test_the_tutorial(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    text = page.read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
-    for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
-        assert (page.parent / link).exists()
+    wind = follow_tutorial()
+    for name, truth in (("u", 12), ("v", -7)):
+        assert abs(wind[name].mean() - truth) < 3 * wind[name].std() < 2.5
+    assert nowcast_gain(capsys.readouterr().out) > 1.5
+    assert all(Path(name).exists() for name in ("track.html", "wind.html", "winds.png"))
+
+
+@pytest.mark.slow
+def test_the_tutorial_on_real_radar(tmp_path, monkeypatch, capsys, shared_data):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(shared_data / "radar_melbourne", "radar", copy_function=shutil.copyfile)
+    wind = follow_tutorial(skip="make_cloud_sequence").mean()
+    assert (wind["u"], wind["v"]) == pytest.approx((9.9, 11.6), abs=1)
+    assert nowcast_gain(capsys.readouterr().out) > 1.5
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != TUTORIAL], ids=name_of)
+def test_the_python_in_the_docs_runs_and_their_toml_is_valid(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(text for language, text in blocks(page) if language == "python"), {})
+    assert all(tomllib.loads(text) for language, text in blocks(page) if language == "toml")
+
+
+def test_every_link_leads_somewhere_and_every_page_is_linked():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
+
+    broken, linked = [], set()
+    for page in PAGES:
+        for link, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text("utf-8")):
+            target = (page.parent / link).resolve() if link else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{name_of(page)}: {link}#{anchor}")
+            if page.name == "README.md" or page.parent.name == "benchmarks":
+                linked.add(target)
+    assert not broken + [f"No link to {name_of(page)}" for page in set(PAGES[1:]) - linked]
+    listed = (ROOT / "docs" / "examples.md").read_text("utf-8")
+    assert all(f"examples/{path.name}" in listed for path in (ROOT / "examples").glob("*.py"))

@@ -66,7 +66,7 @@ def shared_legend(figure: FigureBase, all_axes: Iterable[Axes], columns: int = 4
 
 def compact_ticks(axes: Axes) -> None:
     axes.ticklabel_format(scilimits=(-3, 5))
-    axes.locator_params(axis="x", nbins=4)
+    axes.locator_params(axis="x", nbins=5, min_n_ticks=3)
 
 
 def plain(text: object) -> str:
