@@ -105,12 +105,16 @@ def init(
         typer.Argument(metavar="[NAME]", help="A shipped run file, or your model as file.py:name."),
     ] = None,
     out: Annotated[str | None, _option("FILE", "The run file. By default NAME.toml.")] = None,
+    command: Annotated[
+        str | None,
+        _option("COMMAND", "For your model: calibrate, simulate, emulate or assimilate.", "--for"),
+    ] = None,
     traceback: Traceback = False,
 ) -> None:
     """Write a run file to start from, or list those that ship."""
     with _explaining_errors(traceback):
         starting = _import("starting")
-        starting.start(name, out) if name else starting.list_shipped()
+        starting.start(name, out, command) if name else starting.list_shipped()
 
 
 _add_command(

@@ -5,7 +5,7 @@ import tomllib
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, get_args
 
 from pydantic import ConfigDict, Field, model_serializer
 
@@ -80,6 +80,8 @@ class BaseRunFile(Settings):
     def output_path(self, run: str) -> Path:
         """Where the result of the run file called `run` goes."""
         path = Path(self.output.path or f"{Path(run).stem}_{self.output_suffix}.nc").expanduser()
+        if path.is_dir() or (self.output.path or "").endswith("/"):
+            raise SettingsError(f"The output {path} is a folder. Name a file in it.")
         if path.suffix.lower() in _NOT_NETCDF:
             raise SettingsError(f"The result is netCDF, so give it a name in .nc, not {path}.")
         for option, given in (self.model.paths if self.model else {}).items():
@@ -131,7 +133,17 @@ def read_run_file(run: str, changes: dict[str, Any], schema: type[Schema]) -> Sc
             if not isinstance(table, dict):
                 raise SettingsError(f"Cannot set {key}: {parent} is not a table.")
         table[last] = value
+    for key in tables.keys() - schema.model_fields.keys():
+        _refuse_if_misplaced(key, schema)
     return schema(**tables)
+
+
+def _refuse_if_misplaced(key: str, schema: type[BaseRunFile]) -> None:
+    """Such as a `seed` that stands above every table. The command's main table comes first."""
+    for name in (schema.seed_key.partition(".")[0], *schema.model_fields):
+        kind = schema.model_fields[name].annotation
+        if any(key in getattr(own, "model_fields", ()) for own in (kind, *get_args(kind))):
+            raise SettingsError(f"{key} belongs under [{name}]. With --set, it is {name}.{key}.")
 
 
 def shipped_run_files() -> dict[str, Traversable]:

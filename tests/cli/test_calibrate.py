@@ -148,6 +148,7 @@ CLOUD = ["cloud_advection", "--obs", "frame*.nc"]
         ([*CLOUD, "--set", "inference.seed=soon"], "[inference] cannot take seed = 'soon'"),
         ([*CLOUD, "--set", "priors.u={distribution='Normal', mean=0}"], "Normal takes loc, scale"),
         ([*CLOUD, "--set", "priors.w={distribution='Normal', loc=0, scale=1}"], "no site 'w'"),
+        ([*CLOUD, "--set", "seed=1"], "seed belongs under [inference]"),
         ([*CLOUD, "--set", "nonsense"], "KEY=VALUE"),
         (["one_cloud", "--set", "observations.values.place=3"], "no site 'place'"),
         (["one_cloud", "--set", "model.name=study [1]/models.py:warmng"], "Did you mean 'warming'"),
@@ -167,6 +168,7 @@ def test_the_output_may_not_replace_an_observation(folder):
 
 
 def test_the_output_may_not_replace_the_users_code(folder):
+    assert all("is a folder" in calibrate("one_cloud", "--out", n).stderr for n in (".", "new/"))
     assert "is netCDF" in calibrate("one_cloud", "--out", "study [1]/models.py").stderr
     assert Path("study [1]/models.py").read_text() == USER_CODE
 

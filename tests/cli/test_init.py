@@ -29,9 +29,9 @@ def mizzle(*words):
     return CliRunner().invoke(app, words)
 
 
-def follow(advice):
+def follow(advice, *more):
     """Runs the command with which init's output ends."""
-    result = mizzle(*shlex.split(advice.stdout.splitlines()[-1])[1:], "--quiet")
+    result = mizzle(*shlex.split(advice.stdout.splitlines()[-1])[1:], "--quiet", *more)
     assert result.exit_code == 0, result.output
 
 
@@ -58,8 +58,8 @@ def test_the_advice_runs_the_copy():
 
 
 def test_a_new_model_is_started_and_finds_a_trend():
-    values = 280 + np.linspace(-2, 2, 40) + np.random.default_rng(0).normal(0, 0.1, 40)
-    rows = (f"{1980 + i},{value}" for i, value in enumerate(values))
+    values = 1e5 + np.linspace(-2, 2, 40) + np.random.default_rng(0).normal(0, 0.1, 40)
+    rows = (f"{1980 + i},{value}" for i, value in enumerate(values) if not 3 < i < 20)
     Path("observed.csv").write_text("\n".join(["year,tas", *rows]))
     follow(mizzle("init", "trend.py", "--out", "runs/trend.toml"))
     assert mz.load("fit.nc")["posterior"]["change"].mean() == pytest.approx(4, abs=0.15)
@@ -77,6 +77,30 @@ def test_dynamics_get_a_simulation_whose_comments_are_their_defaults():
     assert Path("decay.py").read_text() == DYNAMICS
 
 
+def test_new_dynamics_are_started_for_each_command():
+    follow(mizzle("init", "air.py:Air", "--for", "simulate"))
+    truth = mz.load("run.nc")["tas"][::5]
+    dates = np.datetime64("2020-01-01T00") + 12 * np.arange(len(truth))
+    noisy = truth.to_numpy() + np.random.default_rng(0).normal(0, 0.05, len(truth))
+    Path("observed.csv").write_text("\n".join(["time,tas", *map("{}:00,{}".format, dates, noisy)]))
+    for command in ("calibrate", "emulate", "assimilate"):
+        advice = mizzle("init", "air.py:Air", "--for", command, "--out", f"{command}.toml")
+        follow(advice, *["--method", "laplace"] * (command == "calibrate"))
+    assert mz.load("fit.nc")["posterior"]["memory"].mean() == pytest.approx(3, abs=0.15)
+    assert mz.load("analysis.nc")["analysis"]["tas"][-1] == pytest.approx(truth[-1], abs=0.1)
+    found = mz.emulators.GaussianProcess.load("emulator.nc").predict({"level": [288], "memory": 3})
+    assert found["tas"][0, -1] == pytest.approx(truth[-1], abs=0.1)
+
+
+def test_a_function_is_emulated_over_its_arguments():
+    Path("f.py").write_text("def f(a, b, top=float('inf'), pair=(1, 'x')): return {'y': a + b**2}")
+    follow(mizzle("init", "f.py:f", "--for", "emulate"))
+    found = mz.emulators.GaussianProcess.load("emulator.nc").predict({"a": [0.2], "b": 0.5})
+    assert found["y"][0] == pytest.approx(0.45, abs=0.01)
+    text = Path("f.toml").read_text().replace("# top", "top").replace("# pair", "pair")
+    assert tomllib.loads(text)["model"]["options"] == {"top": np.inf, "pair": [1, "x"]}
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -84,6 +108,8 @@ def test_dynamics_get_a_simulation_whose_comments_are_their_defaults():
         (["new.py:f", "--out", "mine.py"], "already exists"),
         (["new.py:f", "--out", "new.py"], "both"),
         (["mine.py:g"], "no function 'g'"),
+        (["new.py:f", "--for", "calibration"], "Did you mean 'calibrate'"),
+        (["lorenz63", "--for", "simulate"], "model of your own"),
         (["lorenz64"], "Did you mean"),
         (["new.py:no name"], "not the name"),
         (["lorenz63", "--out", "mine.py/a.toml"], "Cannot write"),
