@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from mizzle.cli.observations import ObservationsTable
 from mizzle.errors import DataError, listing
 from mizzle.io.memory import in_bytes
+from mizzle.io.netcdf.on_disk import BLOCK_VALUES
 from mizzle.io.observations import read_observations
-from mizzle.io.on_disk import BLOCK_VALUES
 from mizzle.io.options import Options
 from mizzle.io.paths import find_files
 from mizzle.io.periods import counts_years

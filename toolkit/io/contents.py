@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from mizzle.io.lazy import is_lazy, laid_out
 from mizzle.io.roles import Role, role_of
-from mizzle.io.times import holds_dates
+from mizzle.io.times import time_dimension
 
 _IN_CACHE = 2**16
 
@@ -59,11 +59,7 @@ class Contents:
 
     @property
     def time(self) -> str | None:
-        """The axis along which the data follow each other."""
-        axes = [name for name in self.sizes if self.is_axis(name)]
-        dated = [name for name in axes if holds_dates(self.variables[name])]
-        timed = [name for name in axes if self.role(name) == "time" or name.lower() == "year"]
-        return next(iter([*(name for name in dated if name in timed), *dated, *timed]), None)
+        return time_dimension(self.variables)
 
     def rename(self, old: str, new: str) -> None:
         """Rename a variable, a dimension or both."""

@@ -10,7 +10,8 @@ import xarray as xr
 
 from mizzle.io.calendars import STANDARD
 from mizzle.io.roles import role_of
-from mizzle.io.times import holds_dates
+from mizzle.io.storable import storable_attributes, storable_names
+from mizzle.io.times import NOMINAL, holds_dates
 from mizzle.io.units import is_difference, parse_units, udunits_spelling
 
 CONVENTIONS = "CF-1.11"
@@ -24,12 +25,14 @@ _EPOCHS = {
         for unit in ("second", "minute", "hour", "day")
     },
     "year": ("common_years since 0000-01-01", "noleap"),
+    "1": ("days since 1970-01-01", STANDARD[2]),
 }
 
 # What `for_writing` changed, as JSON can hold it. "attrs" has the old attributes of each variable
 # and of the group, with None for those that were added; "dims" the old order of dimensions;
 # "coords" what is no longer listed as a coordinate; "numbers" what only looks like dates;
-# "in_days" whether a time in years was written in days.
+# "in_days" whether a time in years was written in days; "names" the old name of what was renamed.
+# The other entries use the new names.
 Changes: TypeAlias = dict[str, Any]
 GROUP = "/"
 # The root's attribute that holds the `Changes` of each group.
@@ -49,13 +52,15 @@ def for_writing(
     Unless it is `gridded`, as ArviZ's groups are not, its times and axis order stay as they are.
     """
     # An input's packing would round the values that were derived from it.
-    dataset = dataset.drop_encoding()
+    renamed = storable_names(dataset)
+    dataset = dataset.drop_encoding().rename(renamed)
+    old_names = {new: old for old, new in renamed.items()}
     bounds = {v.attrs.get("bounds"): name for name, v in dataset.variables.items()}
     attrs = {}
     for name, variable in dataset.variables.items():
-        wanted = _dangling(variable.attrs, dataset)
+        wanted = storable_attributes(variable.attrs) | _dangling(variable.attrs, dataset)
         if name not in bounds and "grid_mapping_name" not in variable.attrs:
-            wanted |= _description(str(name), variable)
+            wanted |= _description(str(old_names.get(str(name), name)), variable)
             wanted |= _place(str(name), variable, gridded=gridded) if name in dataset.coords else {}
         attrs[name] = _change(variable, wanted)
         if name in bounds or name in dataset.dims:
@@ -67,7 +72,8 @@ def for_writing(
                 each.encoding |= {"units": "seconds since 1970-01-01", "dtype": np.float64}
     in_days = _years_as_days(dataset)
     missing = {key: value for key, value in defaults.items() if not dataset.attrs.get(key)}
-    attrs[GROUP] = _change(dataset, {**missing, "Conventions": CONVENTIONS} if defaults else {})
+    added = {**missing, "Conventions": CONVENTIONS} if defaults else {}
+    attrs[GROUP] = _change(dataset, storable_attributes(dataset.attrs) | added)
     dims = _reorder(dataset) if gridded else {}
     # These belong to a coordinate or a grid, and may not be listed as coordinates themselves.
     demoted = [
@@ -81,7 +87,7 @@ def for_writing(
     numbers += [name for name, owner in bounds.items() if owner in numbers and name in dataset]
     attrs = {name: old for name, old in attrs.items() if old}
     changes: Changes = {"attrs": attrs, "dims": dims, "coords": demoted, "numbers": numbers}
-    changes["in_days"] = in_days
+    changes |= {"in_days": in_days, "names": old_names}
     return dataset.reset_coords(demoted), {key: value for key, value in changes.items() if value}
 
 
@@ -96,7 +102,8 @@ def restored(dataset: xr.Dataset, changes: Changes) -> xr.Dataset:
     for name, dims in changes.get("dims", {}).items():
         if name in dataset and set(dataset[name].dims) == set(dims):
             dataset[name] = dataset.variables[name].transpose(*dims)
-    return dataset
+    present = {*dataset.variables, *dataset.dims}
+    return dataset.rename({n: old for n, old in changes.get("names", {}).items() if n in present})
 
 
 def _change(owner: xr.Dataset | xr.Variable, wanted: Mapping[str, Any]) -> dict[str, Any]:
@@ -104,7 +111,7 @@ def _change(owner: xr.Dataset | xr.Variable, wanted: Mapping[str, Any]) -> dict[
     before = {key: owner.attrs.get(key) for key in wanted}
     attrs = {**owner.attrs, **wanted}
     owner.attrs = {k: v for k, v in attrs.items() if k not in wanted or v is not None}
-    return {key: value for key, value in before.items() if str(value) != str(wanted[key])}
+    return {key: value for key, value in before.items() if repr(value) != repr(wanted[key])}
 
 
 def _dangling(attrs: Mapping[Any, Any], dataset: xr.Dataset) -> dict[str, Any]:
@@ -148,6 +155,7 @@ def _place(name: str, variable: xr.Variable, *, gridded: bool) -> dict[str, Any]
                 stated = {"standard_name": "time", "units": since, "calendar": calendar}
                 stated |= {"units_metadata": "leap_seconds: none"} if calendar in STANDARD else {}
                 defaults["comment"] = "The model's own clock. The date of its start is nominal."
+                stated |= {"comment": NOMINAL} if step == "1" else {}
     elif variable.dtype.kind not in "fiu":
         pass
     elif role in ("latitude", "longitude") and (units or "deg").startswith("deg"):

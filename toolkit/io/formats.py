@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from mizzle.errors import DataError
-from mizzle.io.classic import expected_length
+from mizzle.io.netcdf.classic import expected_length
 from mizzle.io.paths import PathLike, require_file
 
 # The netCDF and HDF5 libraries crash when two threads are inside them at once.

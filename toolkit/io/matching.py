@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from mizzle.errors import DataError
 from mizzle.io.names import find_name
 from mizzle.io.periods import DAY, YEARS, Times, counts_years
-from mizzle.io.roles import OBSERVED, STATION_NAME, role_of
+from mizzle.io.roles import OBSERVED, STATION_NAME, is_timing, role_of
 from mizzle.io.units import convert, parse_units
 
 Attributes = Mapping[Any, Any]
@@ -49,13 +49,13 @@ def with_dimensions(
     return array.squeeze(single) if squeeze and set(dims) <= set(array.dims) else array
 
 
-def counterpart(name: str, attrs: Attributes, others: Mapping[Hashable, Attributes]) -> str | None:
+def counterpart(name: str, attrs: Attributes, others: Mapping[Any, Attributes]) -> str | None:
     """The one of `others` that has this name or plays the same part."""
 
     def part(name: Hashable, attrs: Attributes) -> str | None:
         if STATION_NAME.fullmatch(str(name)):
             return "station"
-        return "time" if str(name).lower() == "year" else role_of(name, attrs)
+        return "time" if is_timing(name, attrs) else role_of(name, attrs)
 
     plain = name.removeprefix(OBSERVED)
     wanted = part(plain, attrs)

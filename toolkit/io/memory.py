@@ -1,6 +1,15 @@
 """Refusing a request that would not fit in memory."""
 
+import os
+
 from mizzle.errors import DataError
+
+
+def default_memory() -> int:
+    """A third of the machine's memory, since joining files copies them, and at most 8 GiB."""
+    known = "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ())
+    third = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 3 if known else 2**32
+    return min(third, 8 * 2**30)
 
 
 def require_room(needed: float, budget: int, what: str) -> None:

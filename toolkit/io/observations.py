@@ -7,22 +7,20 @@ from typing import Any
 import xarray as xr
 
 from mizzle.errors import DataError, listing
+from mizzle.io.arranging.coordinates import finish, standardise
+from mizzle.io.arranging.joining import join
+from mizzle.io.arranging.points import tidy_points
+from mizzle.io.arranging.selection import select
+from mizzle.io.arranging.time_axes import sort_by_time
 from mizzle.io.contents import Contents
-from mizzle.io.coordinates import finish, standardise
 from mizzle.io.formats import is_table
-from mizzle.io.joining import join
 from mizzle.io.memory import require_room
 from mizzle.io.names import find_name, require_name
-from mizzle.io.netcdf import open_netcdf
+from mizzle.io.netcdf.file import open_netcdf
 from mizzle.io.options import Options
 from mizzle.io.paths import PathLike, find_files, require_file
-from mizzle.io.points import tidy_points
 from mizzle.io.report import Report
-from mizzle.io.selection import select
-from mizzle.io.table_contents import read_table_contents
-from mizzle.io.time_axes import sort_by_time
-
-__all__ = ["find_files", "open_observations", "read_observations"]
+from mizzle.io.tables.observations import read_table_contents
 
 Codes = float | str | Sequence[float | str]
 
@@ -50,8 +48,9 @@ def open_observations(
     """Read a file, a list of files or a glob pattern into memory, as one Dataset.
 
     Files are netCDF or CSV. What is not data becomes NaN, and the log counts it. Time comes first
-    and ascends, as do horizontal axes. The other arguments say what a file does not:
+    and ascends, as do horizontal axes. Most arguments say what a file does not.
 
+    paths: the files. Those that differ in time, variable, station, level or member are joined.
     variables: read only these.
     units: for variables and coordinates, as in {"step": "hours since 1996-01-05"}.
     select: for each coordinate, one label, a list, or a slice that includes both its ends.

@@ -1,21 +1,14 @@
 """What the user can tell the reader that a file does not."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mizzle.errors import SettingsError, choices
+from mizzle.io.memory import default_memory
 from mizzle.io.names import find_name
 
 CHECKS = ("valid_range", "flags", "sentinels")
-
-
-def default_memory() -> int:
-    """A third of the machine's memory, since joining files copies them, and at most 8 GiB."""
-    known = "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ())
-    third = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 3 if known else 2**32
-    return min(third, 8 * 2**30)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Times of any calendar as plain numbers, and the years, months and days that they fall in."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mizzle.io.calendars import STANDARD, dates_from_parts, decode_times, is_dated
-from mizzle.io.roles import OBSERVED
+from mizzle.io.roles import YEAR_NAME
 
 DAY = 86400.0
 # A year on an axis that counts years, whose twelve months are equal.
@@ -23,8 +22,7 @@ Integers = NDArray[np.int64]
 
 
 def counts_years(name: object, attrs: Mapping[Any, Any]) -> bool:
-    words = (str(name).removeprefix(OBSERVED), str(attrs.get("units")))
-    return any(re.fullmatch("years?|yr|yyyy", word, re.IGNORECASE) for word in words)
+    return any(YEAR_NAME.fullmatch(str(word)) for word in (name, attrs.get("units")))
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ _NAMES: dict[str, Role] = {
     "[pz]?lev(el)?|pressure_level|isobaric.*|depth|height|alt(itude)?|elev(ation)?|z": "level",
 }
 STATION_NAME = re.compile(r"(station|stn|site)[ _]?(id|name|code)?|id|wmo_?id", re.IGNORECASE)
+YEAR_NAME = re.compile(rf"({OBSERVED})?(years?|yr|yyyy)", re.IGNORECASE)
 _AXES: dict[str, Role] = {"T": "time", "Z": "level", "Y": "y", "X": "x"}
 
 
@@ -39,6 +40,11 @@ def role_of(name: object, attrs: Mapping[Any, Any]) -> Role | None:
     axis = attrs.get("axis", "Z" if "positive" in attrs else "")
     plain = str(name).removeprefix(OBSERVED)
     return _role(plain, str(attrs.get("standard_name")), str(attrs.get("units")), str(axis))
+
+
+def is_timing(name: object, attrs: Mapping[Any, Any]) -> bool:
+    """Whether this is a time, or a year that stands for one."""
+    return role_of(name, attrs) == "time" or YEAR_NAME.fullmatch(str(name)) is not None
 
 
 @functools.lru_cache(maxsize=4096)

@@ -49,20 +49,26 @@ def _library_versions() -> dict[str, str]:
 
 
 def save(result: xr.DataTree | xr.Dataset, path: PathLike) -> None:
-    """Write `result` as netCDF. A file already at `path` stays until the new one is whole."""
+    """Write a result as plain netCDF that follows CF. `mz.load` gives it back as it was.
+
+    result: a fit, or any other DataTree or Dataset.
+    path: the file. One that is already there stays until the new one is whole.
+    """
     if not isinstance(result, xr.DataTree | xr.Dataset):
         raise DataError(f"save takes a DataTree or a Dataset, not a {type(result).__name__}.")
-    tree = result if isinstance(result, xr.DataTree) else xr.DataTree(result)
-    made: dict[Any, Any] = {**provenance(), **tree.attrs}
+    made: dict[Any, Any] = {**provenance(), **result.attrs}
     described = {
         "title": Path(path).stem,
         "history": f"{made['created_at']}: made by mizzle {made['mizzle_version']}",
     }
-    gridded = not any("chain" in node.dims for node in tree.subtree)
-    groups, changes = {}, {}
-    for node in tree.subtree:
-        name, dataset = node.relative_to(tree), node.to_dataset(inherit=node is tree)
-        defaults = described if node is tree else {}
+    if isinstance(result, xr.Dataset):
+        groups = {".": result}
+    else:
+        nodes = result.subtree_with_keys
+        groups = {name: node.to_dataset(inherit=node is result) for name, node in nodes}
+    gridded, changes = not any("chain" in group.dims for group in groups.values()), {}
+    for name, dataset in groups.items():
+        defaults = described if name == "." else {}
         groups[name], changes[name] = for_writing(dataset, defaults, gridded=gridded)
     root = groups.pop(".")
     root.attrs = {
@@ -93,7 +99,8 @@ def append_group(path: Path, name: str, dataset: xr.Dataset) -> None:
 def load(path: PathLike, *, lazily: bool = False) -> Any:
     """The DataTree or Dataset that `save` wrote, read into memory. The file is not kept open.
 
-    With `lazily` it is, and values are read when they are used.
+    path: the file.
+    lazily: keep it open, and read values when they are used.
     """
     import netCDF4
 
@@ -129,7 +136,7 @@ def load(path: PathLike, *, lazily: bool = False) -> Any:
 
 
 def _as_json(changes: dict[str, Any]) -> str:
-    return json.dumps(changes, default=str, separators=(",", ":"))
+    return json.dumps(changes, default=str, separators=(",", ":"), skipkeys=True)
 
 
 @contextlib.contextmanager

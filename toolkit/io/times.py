@@ -1,5 +1,6 @@
 """Recognising a time coordinate, and turning it into seconds."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,11 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from mizzle.errors import DataError
+from mizzle.io.roles import is_timing
 from mizzle.io.units import convert
+
+# The comment on a time that `mz.save` dated only because CF has no form for one without units.
+NOMINAL = "The model's time has no units. Each of its units is written as a day."
 
 
 def holds_dates(variable: xr.Variable | xr.DataArray) -> bool:
@@ -28,6 +33,22 @@ def claims_time(name: object, variable: xr.Variable | xr.DataArray) -> bool:
     attrs = variable.attrs
     named = str(name).lower() in ("time", "valid_time", "t")
     return named or attrs.get("standard_name") == "time" or attrs.get("axis") == "T"
+
+
+def time_dimension(variables: Mapping[Any, xr.Variable]) -> str | None:
+    """The axis among `variables` along which the data follow each other."""
+    axes = {name: axis for name, axis in variables.items() if axis.dims == (name,)}
+    dated = [name for name, axis in axes.items() if holds_dates(axis)]
+    timed = [name for name, axis in axes.items() if is_timing(name, axis.attrs)]
+    return next(iter([*(name for name in dated if name in timed), *dated, *timed]), None)
+
+
+def own_clock(times: xr.DataArray) -> xr.DataArray:
+    """`times`, as numbers again if another reader has turned NOMINAL days into dates."""
+    if times.dtype.kind != "M" or times.attrs.get("comment") != NOMINAL:
+        return times
+    days = (times.to_numpy() - np.datetime64("1970")) / np.timedelta64(1, "D")
+    return xr.DataArray(np.round(days, 10), dims=times.dims, name=times.name, attrs={"units": "1"})
 
 
 def elapsed_seconds(times: xr.DataArray) -> NDArray[np.float64]:

@@ -3,12 +3,15 @@
 import functools
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mizzle.errors import DataError
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 WATER_DENSITY = "1000 kg m-3"
 GRAVITY = "9.80665 m s-2"
@@ -86,6 +89,29 @@ def convert(
         )
     converted = np.asarray(start.convert(np.asarray(values, dtype=np.float64), end))
     return converted - start.convert(0.0, end) if difference else converted
+
+
+def in_units_of(
+    array: "xr.DataArray", units: str, owner: str, like: Mapping[Any, Any] | None = None
+) -> "xr.DataArray":
+    """`array` in float64 and in `units`, which it is taken to be in if it states none.
+
+    `like` are the attributes of what it stands for, which may show that it is a difference.
+    """
+    if array.dtype.kind not in "fiub":
+        raise DataError(f"{owner} must hold numbers, not {array.dtype.name}.")
+    difference = is_difference(array.name, array.attrs) or is_difference("", like or {})
+    values, stated = array.to_numpy().astype(np.float64), str(array.attrs.get("units") or units)
+    values = convert(values, stated, units, owner, difference=difference)
+    return array.copy(deep=False, data=values).assign_attrs(units=units)
+
+
+def is_ratio(units: str) -> bool:
+    """Whether `units` are a multiple of 1, as % and g/kg are. Salinity's 1e-3 is only a habit."""
+    unit = parse_units(units)
+    if unit is None or (unit == parse_units("psu") and "/" not in units and "-1" not in units):
+        return False
+    return bool(unit.is_convertible("1")) and "rad" not in unit.definition
 
 
 def is_difference(name: object, attrs: Mapping[Any, Any]) -> bool:

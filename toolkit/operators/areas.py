@@ -8,9 +8,9 @@ import xarray as xr
 from scipy import sparse
 
 from mizzle.errors import DataError, SettingsError, choices
+from mizzle.io.arranging.selection import chosen
 from mizzle.io.options import as_list
 from mizzle.io.roles import role_of
-from mizzle.io.selection import chosen
 from mizzle.operators.axes import cells_of
 from mizzle.operators.base import Operator
 from mizzle.operators.curvilinear import cell_areas, cell_corners, surface

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from mizzle.errors import DataError
-from mizzle.io.coordinates import as_written, order_longitudes
+from mizzle.io.arranging.coordinates import as_written, order_longitudes
 from mizzle.io.matching import in_units
 from mizzle.io.periods import Times, counts_years
 from mizzle.io.roles import role_of

@@ -9,6 +9,7 @@ from scipy.spatial import KDTree
 from mizzle.errors import DataError
 from mizzle.operators.axes import Floats
 from mizzle.operators.frames import Frame
+from mizzle.operators.sphere import unit_vectors
 from mizzle.operators.stencils import Stencil, geographic, together
 
 POINTS_AT_ONCE = 50_000
@@ -28,16 +29,6 @@ def surface(frame: Frame) -> tuple[tuple[str, ...], Floats] | None:
     if min(lat.shape) < 2:
         raise DataError(f"A grid needs two or more points each way, not {dict(lat.sizes)}.")
     return dims, unit_vectors(lat.transpose(*dims).data, lon.transpose(*dims).data)
-
-
-def unit_vectors(lat: Any, lon: Any) -> Floats:
-    lat, lon = np.radians(np.asarray(lat, np.float64)), np.radians(np.asarray(lon, np.float64))
-    return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], -1)
-
-
-def degrees(vectors: Floats) -> tuple[Floats, Floats]:
-    x, y, z = np.moveaxis(vectors, -1, 0)
-    return np.degrees(np.arctan2(z, np.hypot(x, y))), np.degrees(np.arctan2(y, x))
 
 
 def cell_corners(points: Floats) -> Floats:

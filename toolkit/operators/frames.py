@@ -13,7 +13,7 @@ from mizzle.dynamics.grid import Grid
 from mizzle.errors import DataError, choices, listing
 from mizzle.io.matching import counterpart, match_labels, with_dimensions
 from mizzle.io.projections import is_rotated
-from mizzle.io.roles import Role, role_of
+from mizzle.io.roles import Role, is_timing, role_of
 from mizzle.io.times import holds_dates
 
 Labelled: TypeAlias = "Frame | xr.DataArray | xr.Dataset | Grid | pd.DataFrame | Mapping[str, Any]"
@@ -45,7 +45,8 @@ class Frame:
         if not axes:
             return frame
         front = _frame_of(axes)
-        return replace(frame, sizes=front.sizes | frame.sizes, coords=frame.coords | front.coords)
+        added = {name: front.coords[name] for name in axes}
+        return replace(frame, sizes=front.sizes | frame.sizes, coords=frame.coords | added)
 
     @property
     def dims(self) -> tuple[str, ...]:
@@ -80,7 +81,7 @@ class Frame:
         """The coordinate that plays `role`. An axis comes before others."""
         found = [name for name, label in self.labels.items() if role_of(name, label.attrs) == role]
         if role == "time":
-            found += [n for n, v in self.labels.items() if holds_dates(v) or n.lower() == "year"]
+            found += [n for n, v in self.labels.items() if holds_dates(v) or is_timing(n, v.attrs)]
         return min(found, key=lambda name: name not in self.sizes, default=None)
 
     def axes(self, *roles: Role) -> tuple[str, ...] | None:
@@ -92,7 +93,7 @@ class Frame:
         """Our coordinate for `source`'s dimension `dim`."""
         attrs = source.coords[dim].attrs if dim in source.coords else {}
         labels = {name: label.attrs for name, label in self.labels.items()}
-        found = counterpart(dim, attrs, dict(labels.items()))
+        found = counterpart(dim, attrs, labels)
         return found or (self.find("time") if dim == source.find("time") else None)
 
     def bounds(self, name: str) -> np.ndarray[Any, Any] | None:
@@ -190,7 +191,7 @@ def _frame_of(source: Labelled) -> Frame:
         return source
     if isinstance(source, Grid):
         coords = {name: axis.variable for name, axis in source.coords.items()}
-        return Frame(dict(source.sizes), coords, source.periodic)
+        return Frame(dict(source.sizes), coords | source.labels, source.periodic)
     if isinstance(source, pd.DataFrame):
         columns = {str(name): ("point", source[name].to_numpy()) for name in source}
         source = xr.Dataset(coords=columns)

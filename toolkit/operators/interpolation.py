@@ -11,8 +11,9 @@ import xarray as xr
 from mizzle.errors import DataError, choices, listing
 from mizzle.io.options import as_list
 from mizzle.operators.base import Operator
-from mizzle.operators.curvilinear import curvilinear_stencil, surface, unit_vectors
+from mizzle.operators.curvilinear import curvilinear_stencil, surface
 from mizzle.operators.frames import Frame, Labelled, source_frame
+from mizzle.operators.sphere import unit_vectors
 from mizzle.operators.stencils import (
     Stencil,
     combine,

@@ -13,11 +13,10 @@ from mizzle.operators.curvilinear import (
     cell_areas,
     cell_corners,
     curvilinear_stencil,
-    degrees,
     surface,
-    unit_vectors,
 )
 from mizzle.operators.frames import Frame, Labelled, source_frame
+from mizzle.operators.sphere import degrees, unit_vectors
 from mizzle.operators.stencils import same_mapping
 from mizzle.operators.steps import Average, Matrix
 

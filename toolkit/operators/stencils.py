@@ -8,7 +8,6 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from mizzle.errors import DataError, listing
 from mizzle.io.matching import in_units
 from mizzle.io.projections import from_geographic, is_rotated, to_geographic
 from mizzle.operators.axes import Line, as_angles, numbers_like
@@ -62,21 +61,6 @@ def combine(parts: Sequence[Stencil], count: int) -> Stencil:
         whole = Stencil(indices, weights, whole.inside & part.inside)
     whole.weights[~whole.inside] = 0
     return whole
-
-
-def locate(target: Labelled, grid: Labelled, dims: Sequence[str]) -> dict[str, NDArray[Any]]:
-    """For each of `grid`'s `dims`, the position of every element of `target`, in C order."""
-    frame, points = Frame.of(grid), Frame.of(target)
-    found = find_positions(points, frame, dims)
-    for dim in dims:
-        if dim not in found and frame.sizes[dim] == 1:
-            found[dim] = frame.coords[dim][0]
-        elif dim not in found:
-            raise DataError(
-                f"The observations do not say where they are along {dim!r}. Their coordinates are: "
-                f"{listing(points.labels) or 'none'}. Give them one called {dim!r}."
-            )
-    return {dim: found[dim].set_dims(points.sizes).to_numpy().ravel() for dim in dims}
 
 
 def find_positions(target: Frame, source: Frame, dims: Sequence[str]) -> dict[str, xr.Variable]:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mizzle as mz
-from mizzle.io import on_disk
+from mizzle.io.netcdf import on_disk
 
 
 @pytest.fixture(scope="module")

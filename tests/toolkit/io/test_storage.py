@@ -6,10 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 import mizzle as mz
 from mizzle.io.storage import append_group
-from mizzle.models import one_cloud
+from mizzle.models import Lorenz63, one_cloud
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +119,38 @@ def test_what_cf_needs_is_on_disk_and_only_there(time, tmp_path):
     plain = xr.load_dataset(path)
     assert plain.Conventions == "CF-1.11" and plain["t"].units == "degC"
     assert "grid_mapping" not in plain["t"].attrs and plain["site"].values.tolist() == ["a", "b"]
-    assert plain["time"].dtype.kind in "MO" or plain["time"].units == "1"
+    assert plain["time"].dtype.kind in "MO"
+
+
+def test_a_time_without_units_is_known_again_after_plain_xarray(tmp_path):
+    run = mz.simulate(Lorenz63(), [3, 3.05, 3.1], seed=0)
+    mz.save(run, tmp_path / "run.nc")
+    plain = xr.load_dataset(tmp_path / "run.nc")
+    xr.testing.assert_allclose(mz.simulate(Lorenz63(), plain["time"], plain.isel(time=0)), run)
+
+
+@given(st.lists(st.text(st.characters(codec="utf-8")), min_size=4, max_size=4, unique=True))
+@example(["flux W/m2", "flux_W_per_m2", "% cover ", "station name"])
+@example(["é" * 200, "e\u0301", "", "a/b"])
+def test_any_names_survive_saving(tmp_path_factory, names):
+    one, other, dim, label = names
+    dataset = xr.Dataset({one: ([dim], [1.0, 2]), other: ([dim], [3, 4])}, {label: ([dim], [5, 6])})
+    mz.save(dataset, path := tmp_path_factory.mktemp("names") / "data.nc")
+    xr.testing.assert_identical(mz.load(path).drop_attrs(deep=False), dataset)
+
+
+def test_attributes_that_netcdf_cannot_hold_survive_saving(tmp_path):
+    attrs = {"checked": True, "by": {"name": "a", "runs": [1, 2]}, "W/m2": 1.5, "tags": ["a", 1]}
+    mz.save(xr.Dataset({"t": ((), 1.0, attrs)}, attrs=attrs), tmp_path / "data.nc")
+    loaded = mz.load(tmp_path / "data.nc")
+    assert loaded["t"].attrs == attrs and all(loaded.attrs[key] == attrs[key] for key in attrs)
+
+
+def test_a_table_is_saved_as_it_was_read(text_file, tmp_path):
+    path = text_file("year,site name,rain mm/day,% cover,note\n1,a,1,2,x\n2,a,3,4,\n1,b,5,6,y")
+    for dataset in (mz.open_observations(path), mz.read_table(path).fillna("").to_xarray()):
+        mz.save(dataset, tmp_path / "table.nc")
+        xr.testing.assert_equal(mz.load(tmp_path / "table.nc"), dataset)
 
 
 def test_a_group_can_be_added_in_place(tmp_path):

@@ -247,3 +247,21 @@ def test_names_that_look_like_something_else(text_file):
     assert list(table) == ["site", "t (min)", "t (max)"] and not table.attrs["units"]
     assert table["site"].tolist() == ["#1", "A3"]
     assert list(read_table(text_file("model,2000,2001\na,1.5,2.5\n"))) == ["model", "2000", "2001"]
+
+
+@pytest.mark.parametrize("separator", [",", ";"])
+def test_what_is_unusual_far_down_a_long_table_is_seen(text_file, separator):
+    header, rows = "site,date,v", [f"s{n % 3},2001-01-{1 + n % 28:02},{n}" for n in range(3000)]
+    rows[2000:2000] = ["", "# a remark", ",,", header, '"two\nlines", 2001-02-01 ,"0|5",', "x,NA,"]
+    text = "\n".join([header, *rows, ""]).replace(",", separator).replace("|", ",")
+    table = read_table(text_file(text))
+    assert len(table) == 3002 and table["v"].sum() == sum(range(3000)) + 0.5
+    assert table.iloc[2000].tolist() == ["two lines", pd.Timestamp("2001-02-01"), 0.5]
+    assert table.iloc[2001].isna().tolist() == [False, True, True]
+    with pytest.raises(mz.DataError, match="'v' on line 3008 .* holds 'lost'"):
+        read_table(text_file(text.replace(f"{separator}2999", f"{separator}lost")))
+
+
+def test_files_whose_years_are_abbreviated_join(text_file, tmp_path):
+    text_file("Yr,v\n999,1\n", "a.csv"), text_file("Yr,v\n1850,2\n", "b.csv")
+    assert mz.open_observations(tmp_path / "*.csv")["yr"].values.tolist() == [999, 1850]

@@ -8,7 +8,7 @@ from scipy.interpolate import RegularGridInterpolator
 
 import mizzle as mz
 from mizzle.operators import Frame, interpolate
-from mizzle.operators.stencils import locate, stencil
+from mizzle.operators.stencils import stencil
 
 ROTATED = {
     "grid_mapping_name": "rotated_latitude_longitude",
@@ -154,15 +154,12 @@ def test_a_rotated_grid_is_reached_through_its_mapping():
 
 def test_a_stencil_has_flat_indices_over_the_variables_own_dimensions():
     grid = mz.Grid(layer=["upper", "lower"], y=[2.0, 1, 0], x=4, unused=9, periodic="x")
-    coords = {"layer": "lower", "y": ("p", [0.25, 7]), "x": ("p", [3.5, 0])}
-    dims = ("layer", "y", "x")
-    found = stencil(grid, dims, locate(xr.DataArray([0, 0], coords, "p"), grid, dims))
+    positions = {"layer": ["lower", "lower"], "y": [0.25, 7], "x": [3.5, 0]}
+    found = stencil(grid, ("layer", "y", "x"), positions)
     assert found.inside.tolist() == [True, False] and not found.weights[1].any()
     weights = dict(zip(found.indices[0], found.weights[0], strict=True))
     assert weights == {23: 0.375, 20: 0.375, 19: 0.125, 16: 0.125}
     assert Frame.of(grid, ("y", "x"), time=[0, 1]).sizes == {"time": 2, "y": 3, "x": 4}
-    with pytest.raises(mz.DataError, match="where they are along 'layer'"):
-        locate(xr.DataArray([0], dims="p"), grid, dims)
 
 
 def test_the_equator_of_a_real_ocean(shared_data):

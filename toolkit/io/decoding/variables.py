@@ -10,13 +10,13 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
-from mizzle.io import cells
 from mizzle.io.calendars import decode_times, digit_units, is_dated
 from mizzle.io.contents import new_variable
-from mizzle.io.masking import STORAGE_ATTRIBUTES, Rules, Verdict, decode
+from mizzle.io.decoding import cells
+from mizzle.io.decoding.masking import STORAGE_ATTRIBUTES, Rules, Verdict, decode
 from mizzle.io.options import Options
 from mizzle.io.report import Report
-from mizzle.io.roles import role_of
+from mizzle.io.roles import YEAR_NAME, role_of
 from mizzle.io.units import parse_units
 
 _TEXT_TIME = re.compile(r"text_time|yyyy.mm.dd.*", re.IGNORECASE)
@@ -78,7 +78,7 @@ class Decoder:
     def _rules(self, name: str, *, is_data: bool, is_axis: bool) -> Rules:
         options = self.options
         stated = [*options.missing.get(name, ()), *(options.missing.get("", ()) if is_data else ())]
-        is_axis = is_axis or name.lower() == "year"
+        is_axis = is_axis or YEAR_NAME.fullmatch(name) is not None
         least = np.inf if is_axis or "sentinels" in options.ignore else 0 if is_data else 998
         return Rules(
             [] if is_axis else [code for code in stated if not isinstance(code, str)],

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from mizzle.errors import DataError
-from mizzle.io.cells import MISSING, is_date, is_number, tidy
+from mizzle.io.decoding.cells import MISSING, is_date, is_number, tidy
+from mizzle.io.tables.lines import SKIPPED, Lines
 from mizzle.io.units import parse_units
 
 SAMPLE_LINES = 200
-SKIPPED = "#"
 # In order of preference: decimal commas beside semicolons also split every line evenly.
 SEPARATORS = ("\t", ";", "|", ",", " ")
-_COMMENT = re.compile(r"\s*(#(?!N/A|NV|[A-Z/0]+[!?])|```)")
 _NEARLY_A_NUMBER = re.compile(r"([<>~]=? ?|(about|approx\.?|ca?\.) )-?[\d.,]+", re.IGNORECASE)
 _SUMMARY = re.compile(r"(grand )?(total|sum|mean|average)s?:?", re.IGNORECASE)
 
@@ -26,27 +25,29 @@ Row: TypeAlias = list[str]
 
 @dataclass(frozen=True)
 class Layout:
-    """`body` has the lines below the header, from line `first`. SKIPPED stands for any but data."""
+    """The data start at `lines[first]`. Any line after that which is not data is SKIPPED."""
 
     separator: str
     headings: Row
     units: Row
     kinds: list[Kind | None]
-    body: list[str]
+    # The first rows of data.
+    sample: list[Row]
+    lines: Lines
     first: int
+    # Counted from 1, for messages.
     summary_lines: list[int]
 
 
 def split(line: str, separator: str) -> Row:
     stripped = line.strip().replace("\t", " ") if separator == " " else line
     cells = next(csv.reader([stripped], delimiter=separator, skipinitialspace=True), [])
-    return [tidy(cell) for cell in cells]
+    return list(map(str.strip if line.isascii() else tidy, cells))
 
 
 def find_layout(text: str, path: Path, missing: frozenset[str]) -> Layout:
-    lines = _useful_lines(text)
-    filled = ((n, line) for n, line in enumerate(lines) if line.strip() not in ("", SKIPPED))
-    sample = dict(itertools.islice(filled, SAMPLE_LINES))
+    lines = Lines(text)
+    sample = dict(itertools.islice(lines.filled(), SAMPLE_LINES))
     if not sample:
         raise DataError(f"{path} is empty.")
     if stated := re.fullmatch(r'"?sep=(.)"?\W*', sample[min(sample)], re.IGNORECASE):
@@ -66,42 +67,21 @@ def find_layout(text: str, path: Path, missing: frozenset[str]) -> Layout:
     if len(labels) > 1 and _are_units(rows[labels[-1]], rows[labels[-2]], kinds):
         units = [cell.strip("()[] ") for cell in rows[labels[-1]]]
     header = labels[-2 if units else -1]
-    first, repeats = labels[-1] + 1, {lines[header], lines[labels[-1]]}
-    body = [SKIPPED if line in repeats else line for line in lines[first:]]
-    if kinds[0] == "text" and SKIPPED in body:
+    first = labels[-1] + 1
+    for number in [n for n in lines.replaced if n >= first] if kinds[0] == "text" else ():
         # A name such as "#1" is no comment.
-        for index, line in enumerate(text.split("\n")[first:]):
-            if re.match(r"#\w", line) and len(split(line, separator)) >= len(kinds):
-                body[index] = line
-    footer = [first + 1 + index for index in _drop_footer(body, separator, kinds)]
-    if (
-        body
-        and body[-1].strip() not in ("", SKIPPED)
-        and 0 < len(split(body[-1], separator)) < len(kinds)
-    ):
+        line = lines.as_written(number)
+        if re.match(r"#\w", line) and len(split(line, separator)) >= len(kinds):
+            lines[number] = line
+    for label in {header, labels[-1]}:
+        lines.replaced |= dict.fromkeys(lines.repeats(label), SKIPPED)
+    footer = _drop_footer(lines, first, separator, kinds)
+    last = lines[len(lines) - 1].strip()
+    if last not in ("", SKIPPED) and len(split(lines[len(lines) - 1], separator)) < len(kinds):
         raise DataError(f"{path} stops in the middle of its last row. It may be truncated.")
-    data = [row for n, row in rows.items() if n >= first and body[n - first] != SKIPPED]
+    data = [row for n, row in rows.items() if n >= first and lines[n] != SKIPPED]
     kinds = _column_kinds(data, missing)
-    return Layout(separator, rows[header], units, kinds, body, first + 1, footer)
-
-
-def _useful_lines(text: str) -> list[str]:
-    """The lines, without comments but the two above the table, which may be its header."""
-    lines = text.split("\n")
-    if "#" in text or "`" in text:
-        comments = [n for n, line in enumerate(lines) if _COMMENT.match(line)]
-        known = set(comments)
-        top = next((n for n, line in enumerate(lines) if line.strip() and n not in known), 0)
-        for n in comments:
-            lines[n] = lines[n].strip().lstrip("#` ") if n >= top - 2 and n < top else SKIPPED
-    # A quoted cell may run over several lines.
-    unpaired = iter(
-        [n for n, line in enumerate(lines) if line.count('"') % 2] if '"' in text else ()
-    )
-    for start in unpaired:
-        if re.search(r'(^|[,;\t])"[^"]*$', lines[start]) and (end := next(unpaired, 0)):
-            lines[start : end + 1] = [" ".join(lines[start : end + 1]), *[SKIPPED] * (end - start)]
-    return lines
+    return Layout(separator, rows[header], units, kinds, data, lines, first, footer)
 
 
 def _likely_separator(lines: list[str]) -> list[str]:
@@ -201,11 +181,11 @@ def _are_units(row: Row, above: Row, kinds: list[Kind | None]) -> bool:
     return len(set(names)) == len(names) and (telling or 2 * sum(known) > len(known))
 
 
-def _drop_footer(body: list[str], separator: str, kinds: list[Kind | None]) -> list[int]:
-    """Remove totals and notes from the end of `body`, and give their positions."""
+def _drop_footer(lines: Lines, first: int, separator: str, kinds: list[Kind | None]) -> list[int]:
+    """Skip the totals and notes at the end, and give their numbers, counted from 1."""
     dropped = []
-    for index in reversed(range(len(body))):
-        row = split(body[index], separator)
+    for index in reversed(range(first, len(lines))):
+        row = split(lines[index], separator)
         cells = [cell for cell in row if cell]
         if cells in ([], [SKIPPED]):
             continue
@@ -213,6 +193,6 @@ def _drop_footer(body: list[str], separator: str, kinds: list[Kind | None]) -> l
         wordy = wordy or (len(row) == 1 and " " in cells[0])
         if not (_SUMMARY.fullmatch(cells[0]) or (wordy and len(cells) == 1 and len(kinds) > 1)):
             break
-        dropped.append(index)
-        body[index] = SKIPPED
+        dropped.append(index + 1)
+        lines[index] = SKIPPED
     return dropped[::-1]

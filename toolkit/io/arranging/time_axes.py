@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from mizzle.errors import DataError
+from mizzle.io.arranging.points import report_dimension, report_time, station_label
 from mizzle.io.contents import Contents, new_variable
 from mizzle.io.lazy import is_lazy
 from mizzle.io.options import Options
-from mizzle.io.points import report_dimension, report_time, station_label
 from mizzle.io.report import Report
 from mizzle.io.times import claims_time, holds_dates, is_time
 

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from mizzle.errors import DataError
 from mizzle.io.contents import Contents
-from mizzle.io.decoding import Decoder
-from mizzle.io.flags import apply_flags
+from mizzle.io.decoding.flags import apply_flags
+from mizzle.io.decoding.masking import Verdict, decoded_dtype
+from mizzle.io.decoding.variables import Decoder
 from mizzle.io.formats import reading
 from mizzle.io.lazy import Entries, deferred
-from mizzle.io.masking import Verdict, decoded_dtype
 from mizzle.io.options import Options
 from mizzle.io.report import Report
 

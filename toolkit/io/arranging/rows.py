@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from mizzle.errors import DataError
 from mizzle.io.contents import Contents, new_variable
 from mizzle.io.report import Report
-from mizzle.io.roles import STATION_NAME
+from mizzle.io.roles import STATION_NAME, is_timing
 from mizzle.io.times import holds_dates
 
 STATION = "station"
@@ -50,7 +50,7 @@ def arrange(
     frame = columns_of(contents, keys)
     if (repeated := frame.duplicated()).any():
         columns = [name for name, variable in contents.variables.items() if variable.dims == (dim,)]
-        is_dated = any(contents.role(key) == "time" or key.lower() == "year" for key in keys)
+        is_dated = any(is_timing(key, contents.variables[key].attrs) for key in keys)
         if not is_dated or not repeated.equals(columns_of(contents, columns).duplicated()):
             example = ", ".join(f"{k} = {v}" for k, v in frame.iloc[repeated.argmax()].items())
             if is_dated and not contents.with_role("latitude"):
@@ -103,9 +103,7 @@ def _merge_spellings(contents: Contents, key: str, keys: Sequence[str], report: 
 
 
 def _find_keys(contents: Contents, labels: list[str], spare: Sequence[str]) -> list[str]:
-    times = [
-        n for n in labels if contents.role(n) == "time" or re.fullmatch("year|yr|yyyy", n, re.I)
-    ]
+    times = [name for name in labels if is_timing(name, contents.variables[name].attrs)]
     times.sort(key=lambda name: not holds_dates(contents.variables[name]))
     places = [name for name in labels if contents.role(name) in ("latitude", "longitude")]
     others = [name for name in labels if name not in (*times, *places) and not _REMARK.search(name)]

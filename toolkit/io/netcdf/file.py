@@ -15,20 +15,21 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from mizzle.errors import DataError
+from mizzle.io.arranging.selection import chosen
 from mizzle.io.calendars import is_dated
 from mizzle.io.contents import Contents
 from mizzle.io.conventions import recorded_changes
-from mizzle.io.decoding import Decoder
-from mizzle.io.flags import apply_flags, find_flags
+from mizzle.io.decoding.flags import apply_flags, find_flags
+from mizzle.io.decoding.masking import decoded_dtype
+from mizzle.io.decoding.variables import Decoder
 from mizzle.io.formats import reading
-from mizzle.io.groups import find_group, groups_below, visible_variables
-from mizzle.io.masking import decoded_dtype
+from mizzle.io.matching import counterpart
 from mizzle.io.names import find_name
-from mizzle.io.on_disk import OnDisk
+from mizzle.io.netcdf.groups import find_group, groups_below, visible_variables
+from mizzle.io.netcdf.on_disk import OnDisk
 from mizzle.io.options import Options
 from mizzle.io.report import Report
-from mizzle.io.roles import STATION_NAME, role_of
-from mizzle.io.selection import chosen
+from mizzle.io.roles import STATION_NAME, is_timing, role_of
 
 _LINKS = ("coordinates", "bounds", "climatology", "grid_mapping", "cell_measures")
 _STRUCTURE = ("cf_role", "sample_dimension", "instance_dimension", "grid_mapping_name")
@@ -113,12 +114,10 @@ class NetcdfFile:
 
     def _left_on_disk(self) -> set[str]:
         """Lists of reports are read whole, since some are dropped and the rest rearranged."""
-        times = (
-            [n for n in self.names if role_of(n, self.attributes[n]) == "time" and self.dims[n]]
-            if self.options.lazy
-            else []
-        )
-        if not self.options.lazy or (times and not self.axes.keys() & times):
+        if not self.options.lazy:
+            return set()
+        times = [n for n in self.names if role_of(n, self.attributes[n]) == "time" and self.dims[n]]
+        if times and not self.axes.keys() & times:
             return set()
         return {
             name
@@ -208,12 +207,11 @@ class NetcdfFile:
         """The stretch of each axis that holds what is selected."""
         slices = {}
         for key, wanted in self.options.select.items():
-            role = role_of(key, {})
-            alike = [n for n, axis in self.axes.items() if role and role_of(n, axis.attrs) == role]
-            name = find_name(key, self.stored) or (alike[0] if len(alike) == 1 else None)
+            axes = {name: axis.attrs for name, axis in self.axes.items()}
+            name = find_name(key, self.stored) or counterpart(key, {}, axes)
             if name in self.axes:
                 found = np.flatnonzero(chosen(name, self.axes[name], wanted))
-                if len(found) or role == "time":
+                if len(found) or is_timing(name, axes[name]):
                     slices[name] = slice(found[0], found[-1] + 1) if len(found) else slice(0, 0)
         return slices
 

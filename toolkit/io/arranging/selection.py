@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from mizzle.errors import DataError, SettingsError, listing
 from mizzle.io.contents import Contents
-from mizzle.io.names import find_name, require_name
+from mizzle.io.matching import counterpart
+from mizzle.io.names import require_name
 from mizzle.io.options import as_list
 from mizzle.io.roles import role_of
 from mizzle.io.times import holds_dates
@@ -43,7 +44,8 @@ def chosen(name: str, coordinate: xr.Variable, wanted: Any) -> NDArray[np.bool_]
 def select(contents: Contents, selections: Mapping[str, Any]) -> None:
     """Keep only `selections`. One label that picks one entry drops its dimension."""
     for key, wanted in selections.items():
-        name = coordinate_named(key, contents)
+        labels = contents.coordinates - set(contents.bounds.values())
+        name = counterpart(key, {}, {own: contents.variables[own].attrs for own in labels})
         name = name or require_name(key, contents.coordinates, "coordinate", contents.path)
         coordinate = contents.variables[name]
         if coordinate.ndim > 1:
@@ -62,13 +64,6 @@ def select(contents: Contents, selections: Mapping[str, Any]) -> None:
             positions = np.flatnonzero(found)
             drops = single and len(positions) == 1 and name != contents.time
             contents.take(str(coordinate.dims[0]), int(positions[0]) if drops else positions)
-
-
-def coordinate_named(key: str, contents: Contents) -> str | None:
-    """The coordinate called `key`, or the only one that plays that part, as "lat" does."""
-    role = role_of(key, {})
-    alike = contents.with_role(role) if role else []
-    return find_name(key, contents.coordinates) or (alike[0] if len(alike) == 1 else None)
 
 
 def _as_text(values: NDArray[Any]) -> NDArray[np.str_]:

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from mizzle.errors import DataError
+from mizzle.io.arranging.points import ROW
 from mizzle.io.calendars import dates_from_parts
 from mizzle.io.contents import Contents, new_variable
-from mizzle.io.points import ROW
 from mizzle.io.times import holds_dates
 
 YEAR = re.compile("year|yr|yyyy|yy", re.IGNORECASE)

@@ -10,15 +10,15 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from mizzle.errors import DataError
-from mizzle.io.arranging import blank
+from mizzle.io.arranging.points import ROW, report_dimension
+from mizzle.io.arranging.rows import blank
+from mizzle.io.arranging.stacking import stack_scalars
 from mizzle.io.calendars import STANDARD, as_cftime
 from mizzle.io.contents import Contents, new_variable
 from mizzle.io.formats import is_table
 from mizzle.io.lazy import deferred, is_lazy, laid_out, mapped, read_parts
 from mizzle.io.memory import require_room
 from mizzle.io.names import find_name
-from mizzle.io.points import ROW, report_dimension
-from mizzle.io.stacking import stack_scalars
 from mizzle.io.times import holds_dates
 from mizzle.io.units import convert, is_difference
 

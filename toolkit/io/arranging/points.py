@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from mizzle.errors import DataError
-from mizzle.io.arranging import STATION, arrange, columns_of, drop_rows
+from mizzle.io.arranging.rows import STATION, arrange, columns_of, drop_rows
 from mizzle.io.contents import Contents, new_variable
 from mizzle.io.report import Report
 from mizzle.io.roles import STATION_NAME, Role

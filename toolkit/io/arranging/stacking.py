@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from mizzle.io.arranging import STATION
+from mizzle.io.arranging.points import station_label
+from mizzle.io.arranging.rows import STATION
 from mizzle.io.contents import Contents, new_variable
-from mizzle.io.points import station_label
 from mizzle.io.times import is_time
 
 _NAMING_ATTRIBUTES = ("station_id", "station_name", "station", "facility_id", "site_id", "id")

@@ -8,13 +8,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from mizzle.errors import DataError
+from mizzle.io.arranging.points import report_dimension, station_label
+from mizzle.io.arranging.time_axes import settle_time
 from mizzle.io.contents import Contents, new_variable
 from mizzle.io.lazy import is_lazy, laid_out, mapped
 from mizzle.io.options import Options
-from mizzle.io.points import report_dimension, station_label
 from mizzle.io.projections import is_rotated, to_geographic
 from mizzle.io.report import Report
-from mizzle.io.time_axes import settle_time
 from mizzle.io.units import in_degrees
 
 DEGREES = {"latitude": "degrees_north", "longitude": "degrees_east"}

@@ -7,16 +7,16 @@ from typing import Any
 import pandas as pd
 
 from mizzle.errors import DataError
-from mizzle.io.arranging import arrange
+from mizzle.io.arranging.points import ROW, drop_impossible
+from mizzle.io.arranging.rows import arrange
 from mizzle.io.contents import Contents
-from mizzle.io.decoding import Decoder
-from mizzle.io.flags import apply_flags, find_flags
+from mizzle.io.decoding.flags import apply_flags, find_flags
+from mizzle.io.decoding.variables import Decoder
 from mizzle.io.options import Options
-from mizzle.io.points import ROW, drop_impossible
 from mizzle.io.report import Report
 from mizzle.io.roles import STATION_NAME, role_of
-from mizzle.io.table_times import assemble_time, find_parts, with_month_numbers
-from mizzle.io.tables import parse_table
+from mizzle.io.tables.dates import assemble_time, find_parts, with_month_numbers
+from mizzle.io.tables.reading import parse_table
 from mizzle.io.times import holds_dates
 
 _COUNTERS = re.compile("member|realization|ensemble|run|layer|step|k|index", re.IGNORECASE)

@@ -1,0 +1,1 @@
+"""From the variables of one or many files to one layout."""

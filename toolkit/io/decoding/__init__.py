@@ -1,0 +1,1 @@
+"""From what a file stores to values, dates and gaps."""
