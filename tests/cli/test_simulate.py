@@ -73,11 +73,28 @@ def test_a_users_model_is_simulated_continued_and_calibrated(folder):
     assert mizzle("simulate more.toml --obs first.nc --set parameters.rate=[0.5,1]").exit_code == 0
     ends = mz.load("more_run.nc")["mass"][:, -1]
     np.testing.assert_allclose(ends, 2 * np.exp([-1, -1.5]), rtol=1e-5)
+    assert ends["time"] == 2
 
     (folder / "fit.toml").write_text('[model]\nname = "decay.py:Decay"\n[trajectory]\nerror = 0.01')
     assert mizzle("calibrate fit.toml --obs first.nc --seed 0").exit_code == 0
     table = mz.summary(mz.load("fit_fit.nc"))
     np.testing.assert_allclose(table.loc[["rate", "initial_mass"], "mean"], [0.5, 2], atol=0.002)
+
+
+@pytest.mark.parametrize(
+    ("options", "first"),
+    [
+        ("--obs mass.csv", "2001-01-02"),
+        ("--obs mass.csv --set simulation.spin_up=1", "2001-01-02T00:00:01"),
+        ("--obs mass.csv --set simulation.start=1999-05-01", "1999-05-01"),
+        ("--set simulation.start=1999-05-01T02:00:00+01:00", "1999-05-01T01"),
+    ],
+)
+def test_a_run_starts_at_a_date_or_where_its_file_ends(folder, options, first):
+    (folder / "mass.csv").write_text("date,mass\n2001-01-01,3\n2001-01-02,2\n")
+    assert mizzle(f"simulate decay.toml {options}").exit_code == 0
+    expected = np.datetime64(first) + np.arange(11) * np.timedelta64(100, "ms")
+    assert (mz.load("decay_run.nc")["time"] == expected).all()
 
 
 def test_a_file_that_is_no_checkpoint_is_never_removed_as_one(folder):

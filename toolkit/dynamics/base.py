@@ -12,6 +12,7 @@ import xarray as xr
 from torch import Tensor
 
 from mizzle.dynamics.declarations import Parameter, State, Variable
+from mizzle.dynamics.forcing import Forcing, Series
 from mizzle.dynamics.grid import Grid
 from mizzle.dynamics.inputs import checked_fields
 from mizzle.dynamics.marching import NoiseSource, march_through
@@ -28,25 +29,50 @@ class Dynamics(abc.ABC):
 
     `step` is written for one state, unless the model `takes_batches`: then any axes in front of a
     variable's own, or of a parameter, are a batch. `rollout` and `advance` take a batch either way.
+    A state, and `params`, are dictionaries of tensors. A model declares these, on its class or in
+    `__init__`:
+
+    grid: the `Grid` that its variables lie on.
+    variables: a `Variable` for each field of the state.
+    diagnostics: one for each field that `diagnose` derives from the state.
+    parameters: a `Parameter` for each constant.
+    forcings: a `Forcing` for each series or field that `forcing_at` reads.
+    dt: the longest step. None where `step` is exact for any length.
+    time_units: those of `dt` and `time`; "1" for none.
+    epoch: the date at which `time` is 0, as in "2000-01-01". By default it is the first date of the
+        first forcing that has dates, or else of the run.
+    takes_batches: whether its methods allow a batch, which is faster.
+    noisy: the variables that have stochastic forcing.
+    allows_gaps: whether NaN in the state means "not known", and not that the run blew up.
     """
 
     grid: Grid = Grid()
     variables: Mapping[str, Variable]
-    # Fields that `diagnose` derives from the state.
     diagnostics: Mapping[str, Variable] = {}
     parameters: Mapping[str, Parameter] = {}
-    # The longest step. None where `step` is exact for any length.
+    forcings: Mapping[str, Forcing] = {}
     dt: float | None = None
     time_units: str = "s"
+    epoch: str | None = None
     takes_batches: bool = False
-    # The variables that have stochastic forcing.
     noisy: tuple[str, ...] = ()
-    # Whether NaN in the state means "not known". Otherwise it means that the run blew up.
     allows_gaps: bool = False
+    _series: Mapping[str, Series] = {}
 
     @abc.abstractmethod
     def step(self, state: State, params: State, time: float, dt: float) -> State:
         """The state `dt` after `time`, without noise. It changes none of its arguments."""
+
+    def forcing_at(self, name: str, time: float) -> Tensor:
+        """The forcing `name` at `time`. Its axes are in the grid's order."""
+        self.check_names([name], self.forcings, "forcing")
+        return self._laid_out(name).at(time)
+
+    def _laid_out(self, name: str) -> Series:
+        if name not in self._series or self._series[name].forcing is not self.forcings[name]:
+            # A forcing that was replaced may have moved the epoch of the others.
+            self._series = {key: Series(key, own, self) for key, own in self.forcings.items()}
+        return self._series[name]
 
     def noise_amplitude(self, state: State, params: State) -> State:
         """g in dx = f dt + g dW, for each `noisy` variable."""
@@ -96,6 +122,7 @@ class Dynamics(abc.ABC):
         return self.step(packed, params, time, dt)
 
     def unpack(self, packed: State, params: State) -> State:
+        """The state that a packed one stands for."""
         return packed
 
     def states(
@@ -199,6 +226,17 @@ class Dynamics(abc.ABC):
         name = type(self).__name__
         if not getattr(self, "variables", None):
             raise ModelError(f"{name} declares no `variables`.")
+        kinds = {"variables": Variable, "diagnostics": Variable}
+        for key, kind in {**kinds, "parameters": Parameter, "forcings": Forcing}.items():
+            own = getattr(self, key)
+            if not isinstance(own, Mapping) or not all(isinstance(x, kind) for x in own.values()):
+                raise ModelError(f"{name}.{key} must be a dictionary of mz.{kind.__name__}.")
+        if clash := (self.fields.keys() | self.parameters.keys()) & {"time", *self.grid.coords}:
+            raise ModelError(f"{name} uses the name of an axis for {listing(clash)}. Rename one.")
+        for field in self.fields.values():
+            self.grid.shape(field.dims)
+        for key in self.forcings:
+            self._laid_out(key)
         if isinstance(self.noisy, str):
             raise ModelError(f"{name}.noisy must be a tuple of names, as in ({self.noisy!r},).")
         self.check_names(self.noisy, self.variables, "variable")

@@ -1,18 +1,24 @@
 """Users' times, as the numbers that a model steps through."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from mizzle.errors import DataError
-from mizzle.io.times import elapsed_seconds
+from mizzle.errors import DataError, listing
+from mizzle.io.calendars import decode_times
+from mizzle.io.periods import Times, counts_years
+from mizzle.io.times import elapsed_seconds, holds_dates, own_clock, time_dimension
 from mizzle.io.units import convert
+
+if TYPE_CHECKING:
+    from mizzle.dynamics.base import Dynamics
 
 
 def time_axis(times: xr.DataArray | ArrayLike, units: str) -> xr.DataArray:
     """`times` as a coordinate. Bare numbers are in `units`."""
+    times = own_clock(times) if isinstance(times, xr.DataArray) else times
     values = np.asarray(times)
     if values.ndim != 1 or not len(values):
         raise DataError(
@@ -20,17 +26,68 @@ def time_axis(times: xr.DataArray | ArrayLike, units: str) -> xr.DataArray:
         )
     attrs: dict[Any, Any] = dict(getattr(times, "attrs", {}))
     if values.dtype.kind in "fiu":
-        attrs.setdefault("units", units)
+        attrs["units"] = _units_of(times, units)
     return xr.DataArray(values, dims="time", name="time", attrs=attrs)
 
 
-def model_times(times: xr.DataArray, units: str) -> list[float]:
-    """`times` in the model's `units`. Numbers keep their zero, and dates count from the first."""
-    stated = str(times.attrs.get("units") or units)
-    if times.dtype.kind in "fiu" and " since " not in stated:
-        values = convert(times.to_numpy().astype(np.float64), stated, units, "The time")
+def require_time(data: xr.DataArray | xr.Dataset, dynamics: "Dynamics", owner: str) -> str:
+    """The dimension of `data` that is time: by its labels, or as the only one beside the grid's."""
+    others = [str(dim) for dim in data.dims if dim not in dynamics.grid.coords]
+    time = time_dimension({dim: data[dim].variable for dim in others if dim in data.coords})
+    if time is None and (len(others) != 1 or others[0] not in data.coords):
+        raise DataError(
+            f"{owner} needs a dimension `time`, with the times as its coordinate. Beside the "
+            f"model's grid it has: {listing(others) or 'none'}."
+        )
+    return time or others[0]
+
+
+def model_times(times: xr.DataArray, dynamics: "Dynamics") -> list[float]:
+    """`times` in the model's units. Numbers keep their zero, and dates count from the epoch."""
+    times, units = own_clock(times), dynamics.time_units
+    dates = _dates(times)
+    if dates is None and times.dtype.kind in "fiu":
+        values, stated = times.to_numpy().astype(np.float64), _units_of(times, units)
     elif units == "1":
         raise DataError("This model's time has no units, so its times must be plain numbers.")
+    elif dates and (epoch := _epoch(dynamics, dates.calendar)):
+        values, stated = dates.in_calendar_of(epoch) - epoch.seconds, "s"
+    elif dates and times.dtype.kind in "fiu":
+        values, stated = dates.seconds - dates.seconds[0], "s"
     else:
-        values = convert(elapsed_seconds(times), "s", units, "The time")
-    return [float(value) for value in values]
+        values, stated = elapsed_seconds(times), "s"
+    numbers: list[float] = convert(values, stated, units, "The time").tolist()
+    return numbers
+
+
+def times_after(start: xr.DataArray, elapsed: NDArray[np.float64], dynamics: "Dynamics") -> Any:
+    """The times that are `elapsed`, in the model's units, after the one time in `start`."""
+    start = own_clock(start)
+    if start.dtype.kind in "fiu":
+        return model_times(start, dynamics)[0] + elapsed
+    if dynamics.time_units == "1" or not holds_dates(start):
+        return elapsed
+    seconds = convert(elapsed, dynamics.time_units, "s", "The time")
+    offsets = np.round(1e6 * seconds).astype("timedelta64[us]")
+    if start.dtype.kind == "M":
+        return start.to_numpy().astype("datetime64[us]") + offsets
+    return start.to_numpy() + offsets.astype(object)
+
+
+def _units_of(times: Any, default: str) -> str:
+    in_years = default != "1" and counts_years(getattr(times, "name", ""), {})
+    return str(getattr(times, "attrs", {}).get("units") or ("year" if in_years else default))
+
+
+def _dates(times: xr.DataArray) -> Times | None:
+    return Times.of(times.to_numpy(), times.attrs, years=False)
+
+
+def _epoch(dynamics: "Dynamics", calendar: str) -> Times | None:
+    """The date at which the model's time is 0, if it states one or has a forcing that does."""
+    if dynamics.epoch is not None:
+        owner = f"{type(dynamics).__name__}.epoch"
+        date = decode_times(np.zeros(1), f"days since {dynamics.epoch}", calendar, owner)
+        return Times.of(date, {}, years=False)
+    starts = (_dates(forcing.times(dynamics)[:1]) for forcing in dynamics.forcings.values())
+    return next(filter(None, starts), None)

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import xarray as xr
 from torch import Tensor
 
 from mizzle.dist.base import Distribution
 from mizzle.dist.bounded import Truncated
 from mizzle.errors import ModelError
 from mizzle.execution.tensors import Value, as_tensor
+from mizzle.io.units import in_units_of, is_ratio
 
 State: TypeAlias = Mapping[str, Tensor]
 # The share of a prior that may lie out of bounds, to be rejected draw by draw.
@@ -21,10 +23,15 @@ _NEGLIGIBLE = 1e-6
 class Parameter:
     """A constant of the physics. Its prior is cut off at its bounds."""
 
+    # A few words, which become its long name.
     meaning: str
+    # As UDUNITS writes them; "1" for none.
     units: str
+    # Its value where none is given.
     default: float
+    # What is believed of it before a calibration: a distribution from `mizzle.dist`.
     prior: Distribution
+    # A value beyond these is refused.
     bounds: tuple[float, float] = (-math.inf, math.inf)
 
     def __post_init__(self) -> None:
@@ -52,13 +59,19 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Variable:
-    """A field of the state, or one that is derived from it. `dims` are axes of the grid."""
+    """A field of the state, or one that is derived from it."""
 
+    # A few words, which become its long name. With a word such as "anomaly", 1 degC is 1 K.
     meaning: str
+    # As UDUNITS writes them. "1" takes a ratio such as % as a fraction, and all else as it is.
     units: str
+    # The axes of the grid that it lies along.
     dims: tuple[str, ...] = ()
+    # Where a run starts, unless it is given a state: a number, an array or a DataArray.
     initial: Value = 0.0
+    # A start beyond these is refused, and one that is fitted stays within them.
     bounds: tuple[float, float] = (-math.inf, math.inf)
+    # Its name in CF's table, if it has one.
     standard_name: str | None = None
 
     def __post_init__(self) -> None:
@@ -70,3 +83,12 @@ class Variable:
         """Its CF attributes."""
         named = {"standard_name": self.standard_name} if self.standard_name else {}
         return {"long_name": self.meaning, "units": self.units, **named}
+
+    def units_for(self, stated: str | None) -> str:
+        """The units in which the model holds data that are in `stated` ones."""
+        return stated if stated and self.units == "1" and not is_ratio(stated) else self.units
+
+    def converted(self, array: xr.DataArray, owner: str) -> xr.DataArray:
+        """`array` in those units. `owner` names it in an error."""
+        units = self.units_for(str(array.attrs.get("units") or ""))
+        return in_units_of(array, units, owner, self.attrs)

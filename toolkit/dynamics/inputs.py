@@ -1,7 +1,7 @@
 """Labelled parameters and initial states, checked and laid out as tensors."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,10 +11,12 @@ import xarray as xr
 from torch import Tensor
 
 from mizzle.dynamics.declarations import State
+from mizzle.dynamics.grid import Grid
 from mizzle.errors import DataError, ModelError, SettingsError, listing
 from mizzle.execution.tensors import Value, as_floats, as_tensor
-from mizzle.io.units import convert
-from mizzle.program.labels import Axes
+from mizzle.io.matching import with_dimensions
+from mizzle.io.options import as_list
+from mizzle.io.units import in_units_of
 
 if TYPE_CHECKING:
     from mizzle.dynamics.base import Dynamics
@@ -97,7 +99,8 @@ def checked_parameters(dynamics: "Dynamics", params: Labelled) -> dict[str, xr.D
     values = {}
     for name, parameter in dynamics.parameters.items():
         array = _labelled(params.get(name, parameter.default), (), f"Parameter {name!r}")
-        array = _in_units(array, parameter.units, f"Parameter {name!r}")
+        like = {"long_name": f"{name} {parameter.meaning}"}
+        array = in_units_of(array, parameter.units, f"Parameter {name!r}", like)
         if not array.size:
             raise DataError(f"Parameter {name!r} has no values.")
         for extreme in (np.min(array.data), np.max(array.data)):
@@ -106,29 +109,51 @@ def checked_parameters(dynamics: "Dynamics", params: Labelled) -> dict[str, xr.D
     return values
 
 
+def split_parameters(
+    dynamics: "Dynamics", unknown: Sequence[str] | None, fixed: Mapping[str, float]
+) -> tuple[list[str], dict[str, float]]:
+    """The parameters to fit, by default all that are not `fixed`; and a value for each of all."""
+    checked = checked_parameters(dynamics, fixed)
+    if many := [name for name, value in checked.items() if value.size > 1]:
+        raise SettingsError(f"A fit takes one value for each fixed parameter: {listing(many)}.")
+    free = [name for name in dynamics.parameters if name not in fixed]
+    names = free if unknown is None else as_list(unknown)
+    dynamics.check_names(names, dynamics.parameters, "parameter")
+    if both := [name for name in names if name in fixed]:
+        raise SettingsError(f"These parameters are both fixed and unknown: {listing(both)}.")
+    return names, {name: float(value.item()) for name, value in checked.items()}
+
+
 def checked_fields(
     dynamics: "Dynamics", fields: Labelled, *, whole: bool
 ) -> dict[str, xr.DataArray]:
-    """The state's variables in `fields`, on the model's grid and in its units, batch axes first."""
+    """The state's variables in `fields`, on the model's grid and in its units, batch axes first.
+
+    They keep the coordinates that place them, such as a latitude at each point.
+    """
     if not isinstance(fields, xr.Dataset):
         dynamics.check_names(fields, dynamics.variables, "variable")
     if whole and (lacking := [name for name in dynamics.variables if name not in fields]):
         raise DataError(f"The initial state lacks {listing(lacking)}. It has {listing(fields)}.")
-    axes = Axes()
-    axes.declare(dynamics.grid.coords, "The grid")
     checked = {}
     for name in filter(fields.__contains__, dynamics.variables):
         variable, owner = dynamics.variables[name], f"The initial {name!r}"
         value = fields[name]
         if np.ndim(value) == 0 and not isinstance(value, xr.DataArray):
             value = np.full(dynamics.shape(name), float(as_floats(value)))
-        array = _labelled(value, variable.dims, owner)
-        # A model without units, such as advection, carries a field in any.
-        array = array if variable.units == "1" else _in_units(array, variable.units, owner)
+        array = variable.converted(_labelled(value, variable.dims, owner).rename(name), owner)
+        axes = {dim: dynamics.grid.coords[dim].attrs for dim in variable.dims}
+        array = with_dimensions(array, axes, squeeze=False)
         batch = [str(dim) for dim in array.dims if dim not in variable.dims]
-        values = axes.align(array, variable.dims, owner, leading=batch)
+        values = dynamics.grid.align(array, variable.dims, owner, batch)
         _check_values(values, variable.bounds, dynamics.allows_gaps, owner)
         coords = {dim: array[dim].variable for dim in batch if dim in array.coords}
+        for key, label in Grid.of(array, variable.dims).labels.items():
+            if label.dtype.kind in "fiu" and label.dims:
+                dims = [dim for dim in variable.dims if dim in label.dims]
+                label = xr.Variable(dims, dynamics.grid.align(array[key], dims, owner), label.attrs)
+            if label.dtype.kind == "f" or not label.dims:
+                coords[key] = label
         checked[name] = xr.DataArray(values, coords, (*batch, *variable.dims), attrs=array.attrs)
     return checked
 
@@ -159,8 +184,3 @@ def _labelled(value: Value, dims: tuple[str, ...], owner: str) -> xr.DataArray:
             "front. For other batches, give a DataArray."
         )
     return xr.DataArray(values, dims=("member",) * (values.ndim - len(dims)) + dims)
-
-
-def _in_units(array: xr.DataArray, units: str, owner: str) -> xr.DataArray:
-    values = convert(as_floats(array), str(array.attrs.get("units") or units), units, owner)
-    return array.copy(data=values).assign_attrs(units=units)

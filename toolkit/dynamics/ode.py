@@ -18,7 +18,7 @@ _KRYLOV_SIZE = 24
 class ODE(Dynamics):
     """d state / dt = `tendency`, stepped by a Runge-Kutta `scheme` in steps of at most `dt`.
 
-    Either may also be set on the class.
+    Either may also be set on the class. The schemes are "euler", "heun", "rk3", "rk4" and "rk5".
     """
 
     scheme: str = "rk4"
@@ -26,6 +26,13 @@ class ODE(Dynamics):
     def __init__(self, dt: float | None = None, scheme: str | None = None) -> None:
         self.dt = self.dt if dt is None else dt
         self.scheme = scheme or self.scheme
+        self._check_stepping()
+
+    def check_declarations(self) -> None:
+        super().check_declarations()
+        self._check_stepping()  # A model's own `__init__` need not call ours.
+
+    def _check_stepping(self) -> None:
         if not isinstance(self.dt, int | float) or not self.dt > 0:
             raise SettingsError(
                 f"{type(self).__name__} needs a positive time step `dt`, not {self.dt!r}."
@@ -37,7 +44,7 @@ class ODE(Dynamics):
 
     @abc.abstractmethod
     def tendency(self, state: State, params: State, time: float) -> State:
-        """The rate of change of each variable."""
+        """The rate of change of each variable, for each of the model's units of time."""
 
     def step(self, state: State, params: State, time: float, dt: float) -> State:
         tendency = self.tendency if self.takes_batches else self._checked_tendency

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mizzle.dynamics.base import Dynamics, State, require_dynamics
 from mizzle.dynamics.clock import model_times, time_axis
+from mizzle.dynamics.grid import Grid
 from mizzle.dynamics.inputs import Batch, Labelled
 from mizzle.dynamics.marching import legs_between
 from mizzle.dynamics.recording import Recording
@@ -23,6 +24,7 @@ from mizzle.execution.digest import digest
 from mizzle.execution.progress import Progress
 from mizzle.execution.tensors import Placement
 from mizzle.execution.workers import Workers
+from mizzle.io.conventions import CONVENTIONS
 from mizzle.io.storage import provenance
 from mizzle.program.tracing import MAX_RESULT_BYTES
 
@@ -51,12 +53,19 @@ def simulate(
     checkpoint: CheckpointLike = None,
     progress: bool = False,
 ) -> xr.Dataset:
-    """Run `dynamics` and keep its `variables`, or all its fields, at each of `times`.
+    """Run a model, and keep its fields at each of `times`, with its parameters as coordinates.
 
-    `times` are dates, or numbers in the model's units. `initial` is the state `spin_up` before the
-    first of them; without it the model makes one. Parameters that are not given take their
-    defaults. Further dimensions of either, and `members`, make a batch of runs, in which one that
-    blows up is NaN and marked in `failed`. `client` and `checkpoint` are as for `mz.infer`.
+    Further dimensions of `initial` or `params`, and `members`, make a batch of runs. In a batch, a
+    run that blows up is NaN and is marked in `failed`.
+
+    dynamics: the model.
+    times: dates, or numbers in the model's units.
+    initial: each variable's value, `spin_up` before the first time. Without it the model makes one.
+    params: values in place of the defaults. A list makes a run for each of its values.
+    members: that many runs, each with its own noise and random start.
+    spin_up: how long to run, in the model's units, before the first time.
+    variables: the variables and diagnostics to keep; by default all.
+    seed, device, dtype, client, checkpoint, progress: as for `mz.infer`.
     """
     require_dynamics(dynamics, "simulate")
     if not (isinstance(spin_up, Real) and 0 <= float(spin_up) < math.inf):
@@ -70,7 +79,7 @@ def simulate(
     batch = Batch.of(dynamics, initial, {} if params is None else params, members)
     _require_room(dynamics, names, batch.size * len(time), placement)
 
-    clock = model_times(time, dynamics.time_units)
+    clock = model_times(time, dynamics)
     with torch.no_grad(), placement.active():
         start = batch.initial_tensors(dynamics, key.child("initial").generator(placement.device))
         run = Recording(
@@ -91,7 +100,7 @@ def simulate(
             "%d of %d runs blew up, and are NaN. See `failed`.", failed.sum(), batch.size
         )
     attrs = {
-        "Conventions": "CF-1.11",
+        "Conventions": CONVENTIONS,
         "title": f"A run of {type(dynamics).__name__}",
         "model": type(dynamics).__name__,
         **({} if dynamics.dt is None else {"dt": dynamics.dt}),
@@ -109,6 +118,7 @@ def _identity(run: Recording) -> dict[str, Any]:
     probes = run.probe(run.start, times)
     arrays = np.ndarray | xr.DataArray | xr.Dataset
     inputs = {k: v for k, v in vars(dynamics).items() if isinstance(v, arrays) and k[0] != "_"}
+    inputs |= {f"/{name}": forcing.data for name, forcing in dynamics.forcings.items()}
     return {
         "settings": digest(np.array(run.times), run.names, dynamics.dt, run.placement),
         "parameters": digest(run.params),
@@ -135,12 +145,16 @@ def _require_room(dynamics: Dynamics, names: list[str], states: int, placement: 
 def _labelled(
     dynamics: Dynamics, batch: Batch, time: xr.DataArray, fields: State, failed: Tensor
 ) -> xr.Dataset:
-    labels, arrays = batch.labels, {}
+    labels, arrays, places = batch.labels, {}, dict(dynamics.grid.labels)
+    for name, field in (batch.initial or {}).items():
+        places = Grid.of(field, dynamics.variables[name].dims).labels | places
+    mappings = [name for name, label in places.items() if "grid_mapping_name" in label.attrs]
     for name, values in fields.items():
         declared = dynamics.fields[name]
         given = batch.initial[name].attrs if batch.initial and name in batch.initial else {}
         array = values.cpu().numpy().reshape(len(time), *labels.shape, *dynamics.shape(name))
         kept = {k: given[k] for k in ("units", "long_name", "standard_name") if k in given}
+        kept |= {"grid_mapping": mappings[0]} if mappings and len(declared.dims) > 1 else {}
         arrays[name] = xr.Variable(
             (*labels.dims, "time", *declared.dims),
             np.moveaxis(array, 0, labels.ndim),
@@ -149,7 +163,8 @@ def _labelled(
     if labels.dims:
         flags = failed.cpu().numpy().reshape(labels.shape)
         arrays["failed"] = xr.Variable(labels.dims, flags, {"long_name": "whether the run blew up"})
-    coords = {"time": time.variable, **labels.coords.variables}
+    coords: dict[Any, Any] = {name: label for name, label in places.items() if name not in arrays}
+    coords |= {"time": time.variable, **labels.coords.variables}
     coords |= {dim: axis.variable for dim, axis in dynamics.grid.coords.items()}
     for name, value in batch.params.items():
         parameter = dynamics.parameters[name]

@@ -6,16 +6,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mizzle import dist
-from mizzle.dynamics.base import Dynamics, require_dynamics
+from mizzle.dynamics.base import Dynamics, Variable, require_dynamics
 from mizzle.dynamics.clock import model_times
-from mizzle.dynamics.inputs import checked_fields, checked_parameters
+from mizzle.dynamics.inputs import checked_fields, split_parameters
+from mizzle.dynamics.observing import Observation, observed_fields
 from mizzle.dynamics.stability import step_problems
-from mizzle.errors import DataError, ModelError, SettingsError, choices, listing
+from mizzle.errors import DataError, ModelError, SettingsError, choices
 from mizzle.execution.tensors import Value, as_floats
-from mizzle.io.units import convert
+from mizzle.io.units import in_units_of
 from mizzle.program.primitives import sample
 from mizzle.program.run import Model, current_run
 
@@ -29,14 +31,19 @@ def trajectory_model(
     initial: Mapping[str, Uncertain] | xr.Dataset | None = None,
     unknown: Sequence[str] | None = None,
     params: Mapping[str, float] | None = None,
-    error: Mapping[str, Uncertain] | float | None = None,
+    error: Mapping[str, Uncertain] | Uncertain | None = None,
 ) -> Model:
     """A model for `mz.infer`: `observations` are the fields of one run, plus independent errors.
 
-    The `unknown` parameters, or all but those in `params`, have their declared priors. `initial`
-    gives each variable, at the first observed time, a value or a prior. One that it leaves out is
-    fitted if it is observed. `error` gives each observed field a deviation or a prior for one, and
-    is fitted by default.
+    dynamics: the model, which must not be stochastic.
+    observations: its variables or diagnostics, under its names. They lie on its grid, or at places
+        to which it is interpolated. NaN is missing.
+    initial: a value or a prior for each variable, at the first observed time. One that is left out
+        is fitted, as `initial_NAME`, if it is observed on the grid.
+    unknown: the parameters to fit, with their declared priors; by default all but `params`.
+    params: values for parameters that are not fitted, in place of their defaults.
+    error: the deviation of the errors, in the model's units, or a prior for it: one for all fields,
+        or one for each by name. By default it is fitted, as `NAME_error`.
     """
     require_dynamics(dynamics, "trajectory_model")
     if isinstance(observations, xr.DataArray) and observations.name is not None:
@@ -48,24 +55,16 @@ def trajectory_model(
             f"{type(dynamics).__name__} is stochastic, so one run need not follow the data. "
             "Use mz.statistics_model, or a filter's likelihood from mizzle.assimilation."
         )
-    observed, time = _observed_fields(dynamics, observations)
-    clock, fixed = model_times(time, dynamics.time_units), dict(params or {})
-    unknown = [unknown] if isinstance(unknown, str) else unknown
-    names = [n for n in dynamics.parameters if n not in fixed] if unknown is None else [*unknown]
-    dynamics.check_names(names, dynamics.parameters, "parameter")
-    if both := [name for name in names if name in fixed]:
-        raise SettingsError(f"These parameters are both fixed and unknown: {listing(both)}.")
-    values = {name: float(value) for name, value in checked_parameters(dynamics, fixed).items()}
+    observed, time = observed_fields(dynamics, observations)
+    clock = model_times(time, dynamics)
+    names, values = split_parameters(dynamics, unknown, params or {})
     starts = _starts(dynamics, {} if initial is None else initial, observed)
     errors = _errors(error, observed, observations)
     axes = {
         name: {d: dynamics.grid.coords[d] for d in v.dims} for name, v in dynamics.fields.items()
     }
-    units = {
-        # A model without units carries a field in any.
-        name: field.units if field.units != "1" or name not in observed else None
-        for name, field in dynamics.fields.items()
-    }
+    units = {name: field.units for name, field in dynamics.fields.items()}
+    units |= {name: seen.units for name, seen in observed.items()}
 
     def resolve(site: str, value: Any, dims: Any, units: str | None) -> Any:
         is_prior = isinstance(value, dist.Distribution)
@@ -86,50 +85,17 @@ def trajectory_model(
         start = {n: resolve(f"initial_{n}", v, axes[n], units[n]) for n, v in starts.items()}
         scales = {n: resolve(f"{n}_error", v, None, units[n]) for n, v in errors.items()}
         fields = dynamics.rollout(start, drawn, clock, names=observed)
-        for name, data in observed.items():
-            dims = {str(time.name): time, **axes[name]}
-            sample(name, dist.Normal(fields[name], scales[name]), data, dims, units[name])
+        for name, seen in observed.items():
+            expected = dist.Normal(seen.expected(fields[name]), scales[name])
+            sample(name, expected, seen.values, seen.dims, seen.units)
 
     return model
-
-
-def _observed_fields(
-    dynamics: Dynamics, observations: xr.Dataset
-) -> tuple[dict[str, xr.DataArray], xr.DataArray]:
-    """The model's fields among `observations`, in its units and in order of time; and that time."""
-    names = [name for name in dynamics.fields if name in observations.data_vars]
-    if not names:
-        raise DataError(
-            f"None of the observed variables ({listing(observations.data_vars)}) is a field of "
-            f"{type(dynamics).__name__} ({listing(dynamics.fields)}). Rename those that are."
-        )
-    others = {d for n in names for d in observations[n].dims if d not in dynamics.fields[n].dims}
-    if len(others) != 1 or not others <= observations.coords.keys():
-        raise DataError(
-            "Beside the model's grid, the observations need one dimension, with the times as its "
-            f"coordinate. They have: {listing(others) or 'none'}."
-        )
-    (dim,) = others
-    observed = {}
-    for name in names:
-        array, units = (
-            observations[name].sortby(dim).transpose(dim, ...),
-            dynamics.fields[name].units,
-        )
-        if units != "1":
-            stated = str(array.attrs.get("units") or units)
-            values = convert(as_floats(array), stated, units, f"Variable {name!r}")
-            array = array.copy(data=values).assign_attrs(units=units)
-        if array.isnull().all():
-            raise DataError(f"Every observation of {name!r} is missing.")
-        observed[name] = array
-    return observed, array[dim]
 
 
 def _starts(
     dynamics: Dynamics,
     initial: Mapping[str, Uncertain] | xr.Dataset,
-    observed: Mapping[str, xr.DataArray],
+    observed: Mapping[str, Observation],
 ) -> dict[str, Any]:
     priors = {str(n): v for n, v in initial.items() if isinstance(v, dist.Distribution)}
     dynamics.check_names(priors, dynamics.variables, "variable")
@@ -142,22 +108,19 @@ def _starts(
             )
         if name in known or name in priors:
             starts[name] = priors[name] if name in priors else known[name].to_numpy()
-        elif name in observed:
-            starts[name] = _prior_of_start(dynamics, name, observed[name])
+        elif name in observed and observed[name].operator is None:
+            starts[name] = _prior_of_start(variable, observed[name].values)
         else:
             raise SettingsError(
-                f"{name!r} is not observed, so `initial` must give its value or its prior at the "
-                "first observed time."
+                f"{name!r} is not observed{' on the grid' * (name in observed)}, so `initial` must "
+                "give its value or its prior at the first observed time."
             )
     return starts
 
 
-def _prior_of_start(dynamics: Dynamics, name: str, observed: xr.DataArray) -> dist.Distribution:
+def _prior_of_start(variable: Variable, observed: NDArray[np.float64]) -> dist.Distribution:
     """About the first observation, and as wide as all of them together, so that it adds little."""
-    first = observed[0].reset_coords(drop=True)
-    variable = dynamics.variables[name]
-    labels = {dim: dynamics.grid.coords[dim] for dim in variable.dims if dim in observed.coords}
-    first = first.reindex(labels).fillna(observed.mean().item()).drop_attrs()
+    first = np.where(np.isnan(observed[0]), np.nanmean(observed), observed[0])
     low, high = variable.bounds
     if math.isinf(low) and math.isinf(high):
         return dist.Normal(first, 2 * _spread(observed))
@@ -165,8 +128,8 @@ def _prior_of_start(dynamics: Dynamics, name: str, observed: xr.DataArray) -> di
 
 
 def _errors(
-    error: Mapping[str, Uncertain] | float | None,
-    observed: Mapping[str, xr.DataArray],
+    error: Mapping[str, Uncertain] | Uncertain | None,
+    observed: Mapping[str, Observation],
     unsorted: xr.Dataset,
 ) -> dict[str, Any]:
     given: dict[str, Any] = (
@@ -177,21 +140,21 @@ def _errors(
             raise SettingsError(
                 f"`error` names {name!r}, which is not observed. {choices(name, observed)}"
             )
-        if not (
-            value is None or isinstance(value, dist.Distribution) or np.all(as_floats(value) > 0)
-        ):
-            raise SettingsError(f"The error of {name!r} must be positive, not {value!r}.")
         if np.ndim(value) and not isinstance(value, xr.DataArray):
             if np.shape(value) != unsorted[name].shape:
                 raise SettingsError(f"The error of {name!r} needs its shape, or labels of its own.")
-            given[name] = xr.DataArray(value, unsorted[name].coords, unsorted[name].dims)
+            value = unsorted[name].copy(data=as_floats(value)).drop_attrs(deep=False)
+        if isinstance(value, xr.DataArray):
+            given[name] = observed[name].deviations(value)
+        elif not (value is None or isinstance(value, dist.Distribution) or as_floats(value) > 0):
+            raise SettingsError(f"The error of {name!r} must be positive, not {value!r}.")
     return {
-        name: dist.LogNormal(math.log(_spread(array) / 10), 2.0)
+        name: dist.LogNormal(math.log(_spread(seen.values) / 10), 2.0)
         if given.get(name) is None
         else given[name]
-        for name, array in observed.items()
+        for name, seen in observed.items()
     }
 
 
-def _spread(array: xr.DataArray) -> float:
-    return float(array.std()) or float(abs(array).max()) or 1.0
+def _spread(values: NDArray[np.float64]) -> float:
+    return float(np.nanstd(values)) or float(np.nanmax(np.abs(values))) or 1.0

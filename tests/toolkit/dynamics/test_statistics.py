@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import mizzle as mz
 from mizzle import dist
 from mizzle.cli.main import app
-from mizzle.dynamics.sampling import Averages
+from mizzle.dynamics.statistics.sampling import Averages
 from mizzle.errors import GradientError
 from mizzle.execution.simulators import Simulator
 from mizzle.models import Lorenz96, TwoScaleLorenz96
@@ -57,8 +57,8 @@ def test_fitted_values_scatter_as_stated(size, unknowns, runs, length, missing):
         red = signal.lfilter([1], [1, -0.8], rng.normal(size=(runs, length + 50, size)), axis=1)
         series = red[:, 50:] @ mixing
         series[rng.random((runs, length)) < missing] = np.nan
-        found = Averages.of(series, [*"abcdefgh"][:size], 1.0)
-        weights = np.linalg.solve(found.inflation(unknowns) * found.covariance, slopes)
+        found = Averages.of(series, [*"abcdefgh"][:size], 1.0, unknowns)
+        weights = np.linalg.solve(found.covariance, slopes)
         covariance = np.linalg.inv(slopes.T @ weights)
         errors.append(covariance @ weights.T @ found.mean / np.sqrt(np.diag(covariance)))
     assert 0.85 < np.std(errors) < 1.08

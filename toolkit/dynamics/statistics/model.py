@@ -1,4 +1,4 @@
-"""Calibrating dynamics on time averages, for when chaos leaves no trajectory to follow."""
+"""`mz.statistics_model`: the likelihood of a record's time averages."""
 
 import logging
 import math
@@ -13,14 +13,15 @@ import torch
 import xarray as xr
 
 from mizzle import dist
-from mizzle.dynamics.averaging import Runs, starting_states, window
-from mizzle.dynamics.base import Dynamics
-from mizzle.dynamics.inputs import checked_parameters
-from mizzle.dynamics.moments import Moments, Statistics
-from mizzle.dynamics.record import Record
-from mizzle.dynamics.sampling import Averages, Floats
+from mizzle.dynamics.base import Dynamics, require_dynamics
+from mizzle.dynamics.inputs import checked_parameters, split_parameters
 from mizzle.dynamics.simulation import simulate
-from mizzle.errors import DataError, ModelError, SettingsError, choices, listing
+from mizzle.dynamics.statistics.averaging import Runs, starting_states, window
+from mizzle.dynamics.statistics.balances import Floats
+from mizzle.dynamics.statistics.moments import Moments, Statistics
+from mizzle.dynamics.statistics.record import Record
+from mizzle.dynamics.statistics.sampling import Averages
+from mizzle.errors import DataError, SettingsError, choices, listing
 from mizzle.execution.random import Key
 from mizzle.execution.simulators import RUN, Design, as_table, label_runs
 from mizzle.execution.tensors import Placement, as_tensor
@@ -52,26 +53,32 @@ def statistics_model(
 ) -> "StatisticsModel":
     """A model for `mz.infer`: the time averages of `statistics` are those of a long record.
 
-    `statistics` are products such as "x", "x^2", "x*y", "x*x[site+1]" and "x*x[time+0.5]", each
-    averaged over the grid; or a function from the recorded fields at one time to a dictionary of
-    tensors. `spin_up` is how long the model takes to forget its start; at least twice the record's
-    correlation time is used. The `unknown` parameters, or all but those in `params`, have their
-    declared priors. Each draw is averaged over `duration`, by default some times the record's.
-    `error` is the deviation of each field's measurement noise.
+    dynamics: the model.
+    observations: the record of its fields, on its grid and evenly spaced in time, gaps aside. Any
+        further dimension holds independent runs.
+    statistics: products such as "x", "x^2", "x*y", "x*x[site+1]" and "x*x[time+0.5]", each averaged
+        over the grid; or a function from the fields at one time to a dictionary of tensors.
+    spin_up: how long the model takes to forget its start. At least twice the record's correlation
+        time is used.
+    unknown: the parameters to fit, with their declared priors; by default all but `params`.
+    params: values for parameters that are not fitted, in place of their defaults.
+    duration: how long a run each draw is averaged over; by default some times the record's length.
+    error: for a field, the deviation of its measurement noise, which is added to the runs too.
+    seed: fixes the runs' starts and noise.
     """
-    if not isinstance(dynamics, Dynamics):
-        raise ModelError(f"statistics_model takes an instance of mz.Dynamics, not {dynamics!r}.")
+    require_dynamics(dynamics, "statistics_model")
     for name, value in {"spin_up": spin_up, "duration": duration or 1, **(error or {})}.items():
         if not isinstance(value, int | float) or not 0 <= value < math.inf:
             raise SettingsError(f"{name} must be a finite number from 0 up, not {value!r}.")
-    fixed = {name: float(v) for name, v in checked_parameters(dynamics, params or {}).items()}
-    names = _unknown(dynamics, unknown, params or {})
+    names, fixed = split_parameters(dynamics, unknown, params or {})
+    if not names:
+        raise SettingsError("There is no parameter to fit: none is unknown, and not fixed.")
     record = Record.of(dynamics, observations)
     moments = Moments.parse(statistics, dynamics, list(record.fields), record.interval)
     for name in (error or {}).keys() - set(moments.fields):
         raise SettingsError(f"No statistic uses {name!r}. {choices(name, moments.fields)}")
     series = _series(moments, record)
-    averages = Averages.of(series, moments.names, record.interval)
+    averages = Averages.of(series, moments.names, record.interval, len(names))
 
     # The simulation's noise makes the likelihood rough. This keeps that to about 1 in its log.
     default = np.isfinite(series[..., 0]).sum() * max(2, len(moments.names) / 2)
@@ -93,11 +100,10 @@ def statistics_model(
 
     times = record.start + record.interval * np.arange(skipped + len(weights) + moments.lag)
     runs = Runs(dynamics, moments, fixed, starts, times.tolist(), weights, dict(error or {}), key)
-    inflation, labels = averages.inflation(len(names)), {"statistic": moments.names}
     return StatisticsModel(
-        xr.DataArray(averages.mean, labels, name="averages"),
-        inflation * averages.covariance,
-        inflation * averages.spectrum * float(weights @ weights) / members,
+        xr.DataArray(averages.mean, {"statistic": moments.names}, name="averages"),
+        averages.covariance,
+        averages.covariance_of(weights) / members,
         {name: dynamics.parameters[name].prior for name in names},
         runs,
     )
@@ -134,7 +140,8 @@ class StatisticsModel:
         """`averages` along `run` and `statistic`, for each row of `design`; NaN if it blew up."""
         table = as_table(design)
         checked = checked_parameters(self._runs.dynamics, table)
-        columns = {str(name): checked[str(name)].to_numpy() for name in table.data_vars}
+        table = table.assign({name: checked[str(name)] for name in table.data_vars})
+        columns = {str(name): column.to_numpy() for name, column in table.data_vars.items()}
         if many := [name for name, column in columns.items() if column.ndim > 1]:
             raise DataError(f"The design has more than one value a run for {listing(many)}.")
         rows = np.column_stack(list(columns.values()))
@@ -146,17 +153,6 @@ class StatisticsModel:
         values[failed] = np.nan
         outputs = xr.Dataset({"averages": ((RUN, "statistic"), values)}, self.observed.coords)
         return label_runs(outputs, table, ["it blew up" if bad else "" for bad in failed])
-
-
-def _unknown(
-    dynamics: Dynamics, unknown: Sequence[str] | None, fixed: Mapping[str, float]
-) -> list[str]:
-    free = [name for name in dynamics.parameters if name not in fixed]
-    names = free if unknown is None else [unknown] if isinstance(unknown, str) else list(unknown)
-    dynamics.check_names(names, dynamics.parameters, "parameter")
-    if not names or not set(names) <= set(free):
-        raise SettingsError(f"`unknown` must name parameters that are not fixed: {listing(free)}.")
-    return names
 
 
 def _series(moments: Moments, record: Record) -> Floats:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from mizzle.dynamics.base import Dynamics, State
-from mizzle.dynamics.moments import Moments
-from mizzle.dynamics.record import Record
-from mizzle.dynamics.sampling import Floats
+from mizzle.dynamics.statistics.balances import Floats
+from mizzle.dynamics.statistics.moments import Moments
+from mizzle.dynamics.statistics.record import Record
 from mizzle.errors import SettingsError
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import PLACEMENT, Placement, as_tensor

@@ -7,10 +7,9 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from mizzle.dynamics.base import Dynamics
-from mizzle.dynamics.clock import model_times
+from mizzle.dynamics.clock import model_times, require_time
 from mizzle.errors import DataError, listing
-from mizzle.io.units import convert
-from mizzle.program.labels import Axes
+from mizzle.io.matching import counterpart
 
 # Times may be missing, as long as the record fills this share of its span.
 _LEAST_FILLED = 0.1
@@ -35,25 +34,19 @@ class Record:
                 f"{type(dynamics).__name__} ({listing(dynamics.fields)})."
             )
         data = observations[list(declared)]
-        extra = [str(dim) for dim in data.dims if dim not in dynamics.grid.coords]
-        time = "time" if "time" in extra or len(extra) != 1 else extra[0]
-        if time not in extra or time not in data.coords or data.sizes[time] < 2:
-            raise DataError(
-                "The record needs a dimension `time`, with the times as its coordinate. Beside the "
-                f"model's grid it has: {listing(extra) or 'none'}."
-            )
+        time = require_time(data, dynamics, "The record")
         data = data if data.indexes[time].is_monotonic_increasing else data.sortby(time)
-        times = np.array(model_times(data[time], dynamics.time_units))
+        times = np.array(model_times(data[time], dynamics))
+        if len(times) < 2:
+            raise DataError("The record has only one time.")
         places, interval = _even_steps(times)
-        leading, axes = [time, *(dim for dim in extra if dim != time)], Axes()
-        axes.declare(dynamics.grid.coords, "The grid")
-        fields = {}
+        axes = {dim: axis.attrs for dim, axis in dynamics.grid.coords.items()}
+        runs = [str(d) for d in data.dims if not counterpart(str(d), data[d].attrs, axes)]
+        leading, fields = list(dict.fromkeys([time, *runs])), {}
         for name, variable in declared.items():
             owner = f"The record's {name!r}"
-            values = axes.align(data[name], variable.dims, owner, leading=leading)
-            if variable.units != "1":
-                stated = str(data[name].attrs.get("units") or variable.units)
-                values = convert(values, stated, variable.units, owner)
+            array = variable.converted(data[name], owner)
+            values = dynamics.grid.align(array, variable.dims, owner, leading)
             values = values.reshape(len(times), -1, *dynamics.shape(name))
             if places[-1] >= len(times):
                 values, given = np.full((places[-1] + 1, *values.shape[1:]), np.nan), values

@@ -10,11 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from mizzle.dynamics.statistics.balances import Floats, find_balances
 from mizzle.errors import DataError, listing
-
-Floats = NDArray[np.float64]
 
 # The fewest waves that will do, beyond one for each statistic, and how many times that is enough.
 # More would gain little, and would hide a weak, slow variation behind the faster ones.
@@ -23,24 +21,28 @@ _FEWEST_SPARE, _PLENTY = 5, 3
 _CORRELATION_TIMES = 2
 # A short record understates its correlation time, as it cannot show the slowest variations.
 _MARGIN = 2
+# A balance is sought in up to this many times more waves.
+_MORE_FOR_BALANCES = 4
 
 
 @dataclass(frozen=True)
 class Averages:
     mean: Floats
-    # The covariance of a long average of n samples, times n.
-    spectrum: Floats
-    # That of `mean`.
     covariance: Floats
-    freedom: int
+    # The spectrum at low frequencies f, in radians a sample, is steady + stored * f^2.
+    steady: Floats
+    stored: Floats
     # In samples: the longest correlation time, and the half period of the fastest wave used.
     memory: float
     resolution: float
 
     @classmethod
-    def of(cls, series: Floats, names: Sequence[str], interval: float) -> "Averages":
-        """`series` has the axes run, time and statistic. A time at which any is NaN is a gap."""
-        from scipy import fft
+    def of(cls, series: Floats, names: Sequence[str], interval: float, unknowns: int) -> "Averages":
+        """`series` has the axes run, time and statistic. A time at which any is NaN is a gap.
+
+        The covariances allow for their own noise, in a fit of so many `unknowns`.
+        """
+        from scipy import fft, linalg
 
         runs, length, size = series.shape
         present = np.isfinite(series.sum(-1))
@@ -48,7 +50,8 @@ class Averages:
         anomalies = np.where(present[..., None], series - mean, 0.0)
         memory = _longest_correlation(anomalies, _principal_axes(anomalies, mean, names))
         wanted = math.ceil(_PLENTY * (size + _FEWEST_SPARE) / (runs * share))
-        waves = min(int(length / (_CORRELATION_TIMES * memory)), wanted)
+        most = int(length / (_CORRELATION_TIMES * memory))
+        waves = min(most, wanted)
         freedom = int(runs * waves * share)
         if freedom < size + _FEWEST_SPARE:
             needed = (
@@ -64,17 +67,45 @@ class Averages:
         # Over those waves a red spectrum has fallen a little from its value at zero.
         reach = math.pi * waves * (_MARGIN * memory - 1) / (2 * length) + 1e-9
         spectrum = amplitudes.T @ amplitudes / (len(amplitudes) * share) * reach / math.atan(reach)
-        return cls(mean, spectrum, spectrum / present.sum(), freedom, memory, length / waves)
+        spectrum *= _inflation(freedom, size - unknowns)
 
-    def inflation(self, unknowns: int) -> float:
-        """The factor on the covariance that makes up for its own noise.
+        searched = min(most, _MORE_FOR_BALANCES * wanted)
+        free, balances = find_balances(anomalies, present, searched, spectrum)
+        if not balances:
+            return cls(
+                mean, spectrum / present.sum(), spectrum, 0 * spectrum, memory, length / waves
+            )
+        tied = np.column_stack([balance.weights for balance in balances])
+        back = np.linalg.inv(np.hstack([free, tied]))
 
-        With a Wishart estimate in the place of the true covariance, fitted values scatter more and
-        their stated variance is too small. This factor brings the mean square of each one's error,
-        in stated deviations, back to 1.
-        """
-        left = self.freedom - max(len(self.mean) - unknowns, 0)
-        return self.freedom * (self.freedom - 1) / ((left - 1) * (left - 2))
+        def of_statistics(among_free: Floats, among_tied: Floats) -> Floats:
+            return np.asarray(back.T @ linalg.block_diag(among_free, among_tied) @ back)
+
+        rest = free.T @ spectrum @ free
+        steady = of_statistics(rest, np.diag([balance.steady for balance in balances]))
+        stored = of_statistics(0 * rest, np.diag([balance.stored for balance in balances]))
+        # A run's total is off by the change of each store, which is the running sum.
+        stores = (anomalies @ tied).cumsum(1)
+        stores = (stores - stores.mean(1, keepdims=True)).reshape(runs * length, -1)
+        ends = of_statistics(0 * rest, 2 * stores.T @ stores / length)
+        covariance = steady / present.sum() + ends / present.sum() ** 2
+        return cls(mean, covariance, steady, stored, memory, length / waves)
+
+    def covariance_of(self, weights: Floats) -> Floats:
+        """That of an average with `weights` in time that rise from zero and fall back smoothly."""
+        changes = np.diff(weights, prepend=0, append=0)
+        return self.steady * float(weights @ weights) + self.stored * float(changes @ changes)
+
+
+def _inflation(freedom: int, spare: int) -> float:
+    """The factor on a covariance that makes up for its own noise, with `spare` statistics.
+
+    With a Wishart estimate in the place of the true covariance, fitted values scatter more and
+    their stated variance is too small. This factor brings the mean square of each one's error, in
+    stated deviations, back to 1.
+    """
+    left = freedom - max(spare, 0)
+    return freedom * (freedom - 1) / ((left - 1) * (left - 2))
 
 
 def _principal_axes(anomalies: Floats, mean: Floats, names: Sequence[str]) -> Floats:
