@@ -74,7 +74,7 @@ def measure(case, scale, options):
         job = case.job(scale, options.seed)
     if job and job.python and "python" in options.ways:
         with attempt("Python"):
-            result, found["python"] = timed(job.python, **cases.REPEATS)
+            result, found["python"] = timed(job.python, **({} if options.check else cases.REPEATS))
             job.check(result)
         if options.profile and "python" in found:
             with cProfile.Profile() as profile:
@@ -189,7 +189,8 @@ def print_tables(chosen, options):
         print(f"\n### {area}\n")
         print_header(*COLUMNS)
         for case in members:
-            sizes = [in_fork(case, scale, options) for scale in case.scales]
+            scales = (1, 10) if case.size and not options.check else (1,)
+            sizes = [in_fork(case, scale, options) for scale in scales]
             sound &= not any(found["flags"] for found in sizes)
             print_row(*row(case, sizes, "cpu" if options.cpu else "wall"))
     print(
@@ -213,6 +214,7 @@ def main():
     add("--ways", nargs="+", choices=WAYS, default=WAYS, help="peers also need python")
     add("--seed", type=int, default=0, help="makes the inputs")
     add("--cpu", action="store_true", help="CPU time in place of wall time, for a busy machine")
+    add("--check", action="store_true", help="run each case once, and only at its usual size")
     add("--profile", action="store_true", help="show where each Python call spends its time")
     add("--write", action="store_true", help=f"also put the tables into {PAGE.name}")
     options = parser.parse_args()
@@ -223,7 +225,7 @@ def main():
     ]
     if not chosen:
         parser.error(f"no case matches {options.only!r}")
-    if options.write and (options.only or options.ways != WAYS):
+    if options.write and (options.only or options.check or options.ways != WAYS):
         parser.error("--write needs the whole run")
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")

@@ -20,7 +20,7 @@ AREAS = (
     *("filters", "reading", "operators", "execution", "reporting"),
 )
 # A quick call is repeated, so that its time is not that of its first use.
-REPEATS = {"repeats": 3, "within": 0.6}
+REPEATS = {"repeats": 3, "within": 0.7}
 # Seconds for a command or a peer.
 LIMIT = 90
 USER_CODE = Path(__file__).with_name("user_code.py")
@@ -53,10 +53,6 @@ class Case:
     growth: int
     memory: int
     make: Callable
-
-    @property
-    def scales(self):
-        return (1, 10) if self.size else (1,)
 
     def job(self, scale, seed):
         return self.make(scale * self.size, np.random.default_rng(seed))

@@ -8,8 +8,10 @@ import pandas as pd
 import xarray as xr
 
 from cases import Job, apart, case, command, near, recovers, rms, seed_from
+from cases.calibration import SOIL, soil, soil_priors
 from mizzle import emulators
 from mizzle.emulators import GaussianProcess
+from mizzle.models import FunctionSimulator
 
 NAMES = ["mixing", "fallout", "entrainment", "roughness", "ice", "aerosol", "idle"]
 PRIORS = dict.fromkeys(NAMES, (0, 1))
@@ -86,12 +88,27 @@ def fit(size, rng):
 def fit_field(size, rng):
     x, points = design(71, rng), design(20, rng)
     runs, expected = maps(x, size), maps(points, size)["cloud"].to_numpy()
+
+    def check(gp):
+        # The command's reader starts the longitudes at -180.
+        found = gp.predict(points)["cloud"]
+        near(rms(found.sortby(found["lon"] % 360).to_numpy() - expected), 0, 0.02)
+
     x.to_csv("design.csv", index=False), runs.to_netcdf("runs.nc")
     return Job(
         lambda: GaussianProcess().fit(x, runs),
-        lambda gp: near(rms(gp.predict(points)["cloud"].to_numpy() - expected), 0, 0.02),
+        check,
         command("emulate", ensemble={"design": "design.csv", "files": "runs.nc"}),
         saved,
+    )
+
+
+@case("fit, inducing points", 1103, "{} runs at 157 points")
+def fit_large(size, rng):
+    (x, y), points = ensemble(size, rng), design(200, rng)
+    return Job(
+        lambda: GaussianProcess(inducing=157).fit(x, y),
+        lambda gp: predicts(points, *gp.predict(points, return_std=True)),
     )
 
 
@@ -205,9 +222,6 @@ def calibration(size, rng):
 
 @case("calibrate_emulate_sample", 23, "48 runs of {} outputs")
 def sequential(size, rng):
-    from cases.calibration import SOIL, soil, soil_priors
-    from mizzle.models import FunctionSimulator
-
     z = {"level": np.arange(size)}
     seen = xr.DataArray(rng.normal(soil(**SOIL, levels=size)["warmth"], 0.02), z)
     options = {"error": 0.02, "runs": 48, "rounds": 3, "seed": seed_from(rng), "progress": False}

@@ -1,4 +1,4 @@
-"""Observation operators, built and applied once."""
+"""Observation operators."""
 
 import numpy as np
 import xarray as xr
@@ -29,12 +29,14 @@ def labelled(points):
     }
 
 
-@case("interpolate, one map", 70001, "{} points")
-def many_points(size, rng):
+@case("interpolate, one map", 100003, "{} points", built=False)
+@case("interpolate, one map, already built", 100003, "{} points", built=True)
+def many_points(size, rng, built):
     field, points = globe(rng, 1, rows=123)[0], places(size, rng)
     axes, target = (field["lat"].to_numpy(), field["lon"].to_numpy()), labelled(points)
+    ready = built and operators.interpolate(field, target)
     return operating(
-        lambda: operators.interpolate(field, target)(field),
+        lambda: (ready or operators.interpolate(field, target))(field),
         "SciPy",
         lambda: RegularGridInterpolator(axes, field.to_numpy())(points),
     )

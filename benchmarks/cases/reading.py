@@ -43,7 +43,7 @@ def opening(files, expected, peer, function, **options):
 
 
 @case("one netCDF file", 733, "{} times of 37 by 74", encoding={"dtype": "float32"})
-@case("one packed file", 733, "{} times of 37 by 74", encoding=PACKED)
+@case("one packed file", 919, "{} times of 37 by 74", encoding=PACKED)
 @case("one compressed file", 211, "{} times of 37 by 74", encoding=PACKED | {"zlib": True})
 def one_file(size, rng, encoding):
     field = globe(rng, size)

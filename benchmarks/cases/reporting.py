@@ -101,9 +101,9 @@ def reporting(word):
     )
 
 
-@case("report, a fit", 23, "{} scalars and as many cells")
+@case("report, a fit", 61, "{} scalars, and 20 cells for each")
 def fit_report(size, rng):
-    mz.save(made_fit(rng, size, size), "result.nc")
+    mz.save(made_fit(rng, size, 20 * size), "result.nc")
     return reporting("rate_2")
 
 

@@ -1,7 +1,7 @@
 """Results."""
 
 from functools import partial
-from tempfile import mkdtemp
+from pathlib import Path
 
 import xarray as xr
 from harness import NotInstalledError
@@ -64,8 +64,7 @@ def save(size, rng, counted):
     fit = made_fit(rng, **{counted: size})
 
     def writing(write):
-        # A new file each time, as one that is overwritten reuses its pages in the system's cache.
-        path = f"{mkdtemp(dir='.')}/fit.nc"
+        (path := Path("fit.nc")).unlink(missing_ok=True)
         write(fit, path)
         return path
 
