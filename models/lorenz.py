@@ -1,6 +1,5 @@
 """Lorenz's chaotic models, in their own units of time."""
 
-import math
 from collections.abc import Mapping
 
 import torch
@@ -10,13 +9,12 @@ from mizzle import dist
 from mizzle.dynamics.base import Parameter, State, Variable
 from mizzle.dynamics.grid import Grid
 from mizzle.dynamics.ode import ODE
-from mizzle.errors import SettingsError
 from mizzle.execution.tensors import PLACEMENT
+from mizzle.models.declaring import log_normal, positive_number, whole_number
 
 
-def _positive(meaning: str, default: float, spread: float = 0.3) -> Parameter:
-    prior = dist.LogNormal(math.log(default), spread)
-    return Parameter(meaning, "1", default, prior, (0.0, math.inf))
+def _positive(meaning: str, default: float) -> Parameter:
+    return log_normal(meaning, "1", default, 0.3)
 
 
 def _forcing(default: float) -> Parameter:
@@ -24,16 +22,13 @@ def _forcing(default: float) -> Parameter:
 
 
 class _Lorenz(ODE):
-    """`noise` adds white noise of that amplitude to every variable."""
-
     time_units = "1"
     takes_batches = True
 
     def __init__(self, dt: float | None = None, scheme: str = "rk4", noise: float = 0.0) -> None:
         super().__init__(dt, scheme)
-        if not noise >= 0:
-            raise SettingsError(f"noise is an amplitude, so it cannot be {noise!r}.")
-        self.noise, self.noisy = noise, tuple(self.variables) if noise else ()
+        self.noise = positive_number("noise", noise, or_zero=True)
+        self.noisy = tuple(self.variables) if noise else ()
 
     def noise_amplitude(self, state: State, params: State) -> State:
         return {name: value.new_full((), self.noise) for name, value in state.items()}
@@ -52,7 +47,12 @@ class _Lorenz(ODE):
 
 
 class Lorenz63(_Lorenz):
-    """dx/dt = sigma (y - x),  dy/dt = x (rho - z) - y,  dz/dt = x y - beta z"""
+    """dx/dt = sigma (y - x),  dy/dt = x (rho - z) - y,  dz/dt = x y - beta z
+
+    dt: the longest step, 0.01 by default.
+    scheme: the Runge-Kutta scheme, as for `mz.ODE`.
+    noise: the amplitude of white noise on every variable.
+    """
 
     dt = 0.01
     variables: Mapping[str, Variable] = {
@@ -76,7 +76,10 @@ class Lorenz63(_Lorenz):
 
 
 class Lorenz96(_Lorenz):
-    """dx[k]/dt = (x[k+1] - x[k-2]) x[k-1] - x[k] + forcing, on a ring of `size` sites."""
+    """dx[k]/dt = (x[k+1] - x[k-2]) x[k-1] - x[k] + forcing, on a ring of `size` sites.
+
+    `dt` (0.05), `scheme` and `noise` are as for `Lorenz63`.
+    """
 
     dt = 0.05
     parameters: Mapping[str, Parameter] = {"forcing": _forcing(8.0)}
@@ -84,7 +87,7 @@ class Lorenz96(_Lorenz):
     def __init__(
         self, size: int = 40, dt: float | None = None, scheme: str = "rk4", noise: float = 0.0
     ) -> None:
-        self.grid = Grid(site=_count("size", size, 4), periodic="site")
+        self.grid = Grid(site=whole_number("size", size, 4), periodic="site")
         self.variables = {"x": Variable("large-scale flow", "1", ("site",), 2.0)}
         super().__init__(dt, scheme, noise)
 
@@ -95,7 +98,8 @@ class Lorenz96(_Lorenz):
 class ClosedLorenz96(Lorenz96):
     """The large scales of `TwoScaleLorenz96`, with a polynomial in x[k] for the small ones' drag.
 
-    The polynomial is closure_0 + closure_1 x + ... of the given `degree`.
+    The polynomial is closure_0 + closure_1 x + ... of the given `degree`. `size`, `dt` (0.02),
+    `scheme` and `noise` are as for `Lorenz96`.
     """
 
     dt = 0.02
@@ -111,7 +115,7 @@ class ClosedLorenz96(Lorenz96):
         noise: float = 0.0,
     ) -> None:
         super().__init__(size, dt, scheme, noise)
-        self.degree = _count("degree", degree, 0)
+        self.degree = whole_number("degree", degree, 0)
         self.parameters = {"forcing": _forcing(20.0)}
         for power in range(degree + 1):
             # Other degrees start from a drag equal to x.
@@ -135,6 +139,8 @@ class TwoScaleLorenz96(_Lorenz):
 
         dx[k]/dt = (x[k+1] - x[k-2]) x[k-1] - x[k] + forcing - (h c / b) sum of y[k, j]
         dy[j]/dt = c b (y[j-1] - y[j+2]) y[j+1] - c y[j] + (h c / b) x[k]
+
+    `size`, `dt` (0.0025), `scheme` and `noise` are as for `Lorenz96`.
     """
 
     dt = 0.0025
@@ -157,7 +163,9 @@ class TwoScaleLorenz96(_Lorenz):
         noise: float = 0.0,
     ) -> None:
         self.grid = Grid(
-            site=_count("size", size, 4), fast=_count("fast_size", fast_size, 1), periodic="site"
+            site=whole_number("size", size, 4),
+            fast=whole_number("fast_size", fast_size, 1),
+            periodic="site",
         )
         self.variables = {
             "x": Variable("large-scale flow", "1", ("site",), 2.0),
@@ -190,9 +198,3 @@ class TwoScaleLorenz96(_Lorenz):
 
 def _ring(x: Tensor, forcing: Tensor) -> Tensor:
     return torch.addcmul(forcing - x, x.roll(-1, -1) - x.roll(2, -1), x.roll(1, -1))
-
-
-def _count(name: str, value: int, least: int) -> int:
-    if not isinstance(value, int) or value < least:
-        raise SettingsError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return value

@@ -59,13 +59,13 @@ class Fluctuations:
         self.log_peaks = log_variability_weights - log_normaliser - count * HALF_LOG_2PI
         self._last: tuple[Tensor, tuple[Tensor, ...]] | None = None
         # Given the series: each cell's log weight, and the Normal that it gives the mean.
-        height, curvature, best = self.parabolas(seen)
-        logs = height + self.log_persistence_weights[:, None] - curvature.log() / 2
+        height, slope, offset = self.parabolas(seen)
+        logs = height + self.log_persistence_weights[:, None] - slope.log()
         self.log_weights = logs.flatten(1).log_softmax(1)  # c, p and v
-        self._best, self._spread = best.flatten(1), (2 * curvature.flatten(1)).rsqrt()
+        self._best, self._spread = (offset / slope).flatten(1), math.sqrt(0.5) / slope.flatten(1)
 
     def parabolas(self, series: Tensor) -> tuple[Tensor, ...]:
-        """Each cell's log density as `height - curvature * (mean - best)^2`, for this series.
+        """Each cell's log density as `height - (offset - slope * mean)^2`, for this series.
 
         A fit asks about the same series at every step, so the last answer is kept.
         """
@@ -78,7 +78,8 @@ class Fluctuations:
         information = (constant.square() * precisions).sum(-1)
         best = (constant * independent * precisions).sum(-1) / information
         misfit = ((independent - best[..., None] * constant).square() * precisions).sum(-1)
-        self._last = (series, (as_tensor(self.log_peaks) - misfit / 2, information / 2, best))
+        slope = (information / 2).sqrt()
+        self._last = (series, (as_tensor(self.log_peaks) - misfit / 2, slope, slope * best))
         return self._last[1]
 
     def as_normal(self) -> tuple[Tensor, Tensor]:
@@ -123,8 +124,9 @@ class Fluctuating(Distribution):
         return (components, intervals)
 
     def _log_prob(self, value: Tensor) -> Tensor:
-        height, curvature, best = self.fluctuations.parabolas(value)
-        cells = height - curvature * (self.loc[..., None, None] - best).square()
+        height, slope, offset = self.fluctuations.parabolas(value)
+        misses = torch.addcmul(offset, slope, self.loc[..., None, None], value=-1)
+        cells = torch.addcmul(height, misses, misses, value=-1)
         each = torch.logsumexp(cells, -1)
         log_weights = as_tensor(self.fluctuations.log_persistence_weights)
         separate = torch.logsumexp(each + log_weights, -1).sum(-1)

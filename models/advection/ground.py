@@ -68,11 +68,11 @@ def mean_steps(image: xr.DataArray) -> Floats:
 def map_steps(image: xr.DataArray, x: Floats, y: Floats) -> Floats:
     """The steps (last two axes) at these values of an image's x and y, under any grid mapping."""
     mappings = (c.attrs for c in image.coords.values() if "grid_mapping_name" in c.attrs)
-    mapping = next((m for m in mappings if m["grid_mapping_name"] != "latitude_longitude"), {})
+    mapping = next((m for m in mappings if m["grid_mapping_name"] != "latitude_longitude"), None)
     steps, units = np.zeros((2, 2)), []
     for row, coordinate in enumerate(positions(image)):
         name = str(coordinate.name)
-        units.append(_metres_a_unit(coordinate, mapping))
+        units.append(_metres_a_unit(coordinate, mapping or {}))
         grid = Grid((), **{name: units[row] * coordinate.to_numpy().astype(np.float64)})
         steps[row, image.dims.index(coordinate.dims[0])] = grid.spacing(name)
     if mapping:
@@ -96,7 +96,7 @@ def _distortion(mapping: Mapping[Any, Any], x: Floats, y: Floats) -> Floats:
     latitude, longitude = (np.where(np.isfinite(angles), angles, np.nan) for angles in places)
     metres = _metres(longitude[1:] - longitude[0], latitude[1:] - latitude[0], latitude[0])
     distortion = np.moveaxis(metres, (0, 1), (-2, -1)) / _NUDGE
-    on_earth = np.isfinite(distortion).all((-2, -1))
+    on_earth = np.isfinite(distortion.sum((-2, -1)))
     if not on_earth.any():
         raise DataError(
             "The grid mapping puts the image off the Earth. Give it a latitude and a longitude."
@@ -107,7 +107,7 @@ def _distortion(mapping: Mapping[Any, Any], x: Floats, y: Floats) -> Floats:
 def _metres(turn: Floats, rise: Floats, latitude: Floats) -> Floats:
     """East and north (first axis), for small changes of longitude and latitude."""
     turn = (turn + 180) % 360 - 180  # Across the date line too.
-    return DEGREE * np.stack([turn * np.cos(np.radians(latitude + rise / 2)), rise])
+    return np.stack([DEGREE * turn * np.cos(np.radians(latitude + rise / 2)), DEGREE * rise])
 
 
 def _mean_step(longitude: Floats, latitude: Floats, image: xr.DataArray, axis: int) -> Floats:

@@ -13,13 +13,14 @@ from mizzle.dynamics.base import Parameter, State, Variable
 from mizzle.dynamics.grid import Grid
 from mizzle.dynamics.inputs import checked_fields
 from mizzle.dynamics.spectral_steppers import SpectralDynamics, longest_step
-from mizzle.errors import DataError, SettingsError
+from mizzle.errors import DataError
 from mizzle.execution.tensors import Placement, as_tensor
 from mizzle.models.barotropic.fitting import fit_vorticity
 from mizzle.models.barotropic.sphere import Sphere, times_i
 from mizzle.models.barotropic.winds import find_winds
+from mizzle.models.declaring import log_normal, whole_number
+from mizzle.operators.sphere import EARTH_RADIUS as RADIUS
 
-RADIUS = 6.371e6
 MOST_WAVES = 255
 _DAY = 86400.0
 _POSITIVE = (0.0, math.inf)
@@ -38,13 +39,7 @@ PARAMETERS = {
         "relaxation towards the jets", "s-1", 0.0, dist.HalfNormal(1 / (5 * _DAY)), _POSITIVE
     ),
     "jet_speed": Parameter("peak of the jets", "m s-1", 20.0, dist.Normal(20.0, 10.0)),
-    "diffusion": Parameter(
-        "damping of the shortest waves",
-        "s-1",
-        2 / _DAY,
-        dist.LogNormal(math.log(2 / _DAY), 1.0),
-        _POSITIVE,
-    ),
+    "diffusion": log_normal("damping of the shortest waves", "s-1", 2 / _DAY, 1.0),
 }
 _MAP = ("lat", "lon")
 _VORTICITY = Variable(
@@ -65,19 +60,16 @@ class BarotropicVorticity(SpectralDynamics):
         dq/dt + (u, v) . grad(vorticity + f) = -drag * (q - q of the jets) - hyperdiffusion
         q = vorticity - stretching * psi / radius**2
 
-    `dt` defaults to a step that bears winds of 100 m s-1.
+    `dt`, the longest step in seconds, defaults to one that bears winds of 100 m s-1.
     """
 
     parameters = PARAMETERS
     diagnostics = _DIAGNOSTICS
 
     def __init__(self, truncation: int = 42, *, dt: float | None = None) -> None:
-        if not (isinstance(truncation, int | np.integer) and 5 <= truncation <= MOST_WAVES):
-            raise SettingsError(
-                f"truncation must be a whole number from 5 to {MOST_WAVES}, not {truncation!r}."
-            )
-        self._sphere = Sphere.unaliased(int(truncation))
-        self.dt = 43200 / (int(truncation) + 6) if dt is None else dt
+        truncation = whole_number("truncation", truncation, 5, MOST_WAVES)
+        self._sphere = Sphere.unaliased(truncation)
+        self.dt = 43200 / (truncation + 6) if dt is None else dt
         axes = {
             "lat": (self._sphere.latitudes, "latitude", "degrees_north"),
             "lon": (self._sphere.longitudes, "longitude", "degrees_east"),

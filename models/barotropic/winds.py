@@ -5,7 +5,7 @@ import xarray as xr
 
 from mizzle.errors import DataError, listing
 from mizzle.io.roles import role_of
-from mizzle.io.units import convert
+from mizzle.io.units import in_units_of
 
 # In m s-1. Anything faster is a code for missing data, or in other units.
 _FASTEST = 300.0
@@ -41,8 +41,7 @@ def _find(dataset: xr.Dataset, standard_name: str) -> str:
 
 
 def _in_standard_form(array: xr.DataArray) -> xr.DataArray:
-    units = array.attrs.get("units")
-    if not units:
+    if not array.attrs.get("units"):
         raise DataError(
             f"The wind {array.name!r} has no units. State them when you open it, as in "
             f"units={{{array.name!r}: 'm s-1'}}."
@@ -53,10 +52,8 @@ def _in_standard_form(array: xr.DataArray) -> xr.DataArray:
         drop=True,
     )
     array = array.rename({old: new for old, new in axes.items() if old != new})
-    array = array.transpose(..., *_AXES)
-    speeds = convert(
-        array.to_numpy().astype(np.float64), units, "m s-1", f"The wind {array.name!r}"
-    )
+    array = in_units_of(array.transpose(..., *_AXES), "m s-1", f"The wind {array.name!r}")
+    speeds = array.to_numpy()
     if (np.abs(speeds) > _FASTEST).any():
         raise DataError(
             f"The wind {array.name!r} reaches {np.nanmax(np.abs(speeds)):g} m s-1. Check its "
@@ -64,7 +61,7 @@ def _in_standard_form(array: xr.DataArray) -> xr.DataArray:
         )
     if not (np.abs(array["lat"]) <= 90.001).all() or not np.isfinite(array["lon"]).all():
         raise DataError(f"{array.name!r} has latitudes beyond the poles, or missing coordinates.")
-    return array.copy(data=speeds)
+    return array
 
 
 def _axis(array: xr.DataArray, role: str) -> str:

@@ -34,12 +34,11 @@ def abrupt_4xco2(
 
     Both are annual, global means less those of the control run, and may have gaps. `first_year`
     labels the first year with four times the CO2. By default it is the record's first, or 1 if the
-    record starts between 1 and 100. The posterior also has `ecs` and `tcr`.
+    record starts between 1 and 100. There are 2 or 3 `layers`. The posterior also has `ecs` and
+    `tcr`.
     """
-    dynamics, ramp = (
-        EnergyBalance(layers=layers, stochastic=True),
-        EnergyBalance("1pct_co2", layers),
-    )
+    dynamics = EnergyBalance(layers=layers, stochastic=True)
+    ramp = EnergyBalance("1pct_co2", layers)
     if not isinstance(first_year, int | float | None) or not math.isfinite(first_year or 0):
         raise SettingsError(f"first_year must be a number, not {first_year!r}.")
     table = _anomalies(observations)

@@ -1,7 +1,7 @@
 """The globe as two or three layers that store heat, and a surface that radiates it."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +10,11 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from mizzle import dist
-from mizzle.dynamics.base import Dynamics, Parameter, State, Variable
+from mizzle.dynamics.base import Dynamics, State, Variable
 from mizzle.dynamics.grid import Grid
 from mizzle.errors import ModelError, SettingsError
 from mizzle.execution.tensors import PLACEMENT, Value, as_floats, as_tensor
+from mizzle.models.declaring import log_normal, whole_number
 from mizzle.models.energy_balance.forcing import Forcing, Years
 from mizzle.models.energy_balance.modes import Modes, exactly
 from mizzle.models.energy_balance.variability import (
@@ -30,17 +30,13 @@ ZETTAJOULES = 5.1007e14 * 365.25 * 86400 / 1e21
 _TYPICAL = {2: ((7.5, 100.0), (0.7,)), 3: ((4.5, 15.0, 100.0), (2.0, 0.8))}
 
 
-def _positive(
-    meaning: str, units: str, typical: float, spread: float, least: float = 1e-3
-) -> Parameter:
-    prior = dist.LogNormal(math.log(typical), spread)
-    return Parameter(meaning, units, typical, prior, (least, math.inf))
+_positive = partial(log_normal, least=1e-3)
 
 
 _NOISE = {
     "forcing_decay": _positive("rate at which the forcing's anomaly decays", "year-1", 2.0, 0.7),
-    "forcing_noise": _positive("white noise that drives that anomaly", "W m-2", 0.6, 0.8, 0.0),
-    "surface_noise": _positive("white noise that heats the surface layer", "W m-2", 0.5, 0.8, 0.0),
+    "forcing_noise": log_normal("white noise that drives that anomaly", "W m-2", 0.6, 0.8),
+    "surface_noise": log_normal("white noise that heats the surface layer", "W m-2", 0.5, 0.8),
 }
 
 
@@ -72,8 +68,7 @@ class EnergyBalance(Dynamics):
         stochastic: bool = False,
         agents: Sequence[str] | None = None,
     ) -> None:
-        if not isinstance(layers, int) or layers not in _TYPICAL:
-            raise SettingsError(f"layers must be 2 or 3, not {layers!r}.")
+        layers = whole_number("layers", layers, min(_TYPICAL), max(_TYPICAL))
         if not isinstance(stochastic, bool):
             raise SettingsError(f"stochastic must be true or false, not {stochastic!r}.")
         self.layers, self.forcing = layers, Forcing.parse(forcing, agents)
@@ -101,7 +96,8 @@ class EnergyBalance(Dynamics):
     ) -> dict[str, Tensor]:
         """The `diagnostics` along `years`, without noise, from rest at `start`.
 
-        It finds all the years at once, and so is far quicker than `rollout`.
+        Parameters that `params` lacks take their defaults. It finds all the years at once, and so
+        is far quicker than `rollout`.
         """
         values = self.complete(params)
         modes = Modes.of(values, self.layers)
@@ -118,7 +114,8 @@ class EnergyBalance(Dynamics):
     ) -> StochasticResponse:
         """The exact distribution of a stochastic model's `series`: "tas", "rndt" or both.
 
-        It starts at `start` from its unforced climate. The axes are year and, for a list, series.
+        It starts at `start` from its unforced climate, with `params` as for `response`. The axes
+        are `years` and, for a list, series.
         Each series has an `offset`, and independent errors of measurement of deviation `error`.
         """
         if not self.noisy:

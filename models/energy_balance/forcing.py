@@ -16,18 +16,13 @@ from mizzle.errors import DataError, ModelError, SettingsError, listing
 from mizzle.execution.tensors import as_floats
 from mizzle.io.names import find_name, require_name
 from mizzle.io.times import holds_dates
-from mizzle.io.units import convert
+from mizzle.io.units import in_units_of
+from mizzle.models.declaring import log_normal
 from mizzle.models.energy_balance.modes import exactly
 
 Years = NDArray[np.float64]
 
-_QUADRUPLING = Parameter(
-    "forcing of four times the CO2",
-    "W m-2",
-    7.4,
-    dist.LogNormal(math.log(7.4), 0.3),
-    (0.0, math.inf),
-)
+_QUADRUPLING = log_normal("forcing of four times the CO2", "W m-2", 7.4, 0.3)
 _RAMP_YEARS = 1000.0
 # Each experiment's years, and its forcing then as a share of that of four times the CO2.
 EXPERIMENTS = {
@@ -131,4 +126,4 @@ def _in_watts(array: xr.DataArray) -> NDArray[np.float64]:
     owner, lacking = f"The forcing {array.name!r}", array["year"][~np.isfinite(array)]
     if len(lacking):
         raise DataError(f"{owner} has no value in {listing(lacking.to_numpy(), 5)}.")
-    return convert(array.to_numpy(), str(array.attrs.get("units") or "W m-2"), "W m-2", owner)
+    return in_units_of(array, "W m-2", owner).to_numpy()

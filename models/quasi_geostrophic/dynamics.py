@@ -1,6 +1,7 @@
 """The equations of the two-layer model."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from mizzle.dynamics.base import State, Variable
 from mizzle.dynamics.grid import Grid
 from mizzle.dynamics.spectral_steppers import SpectralDynamics, longest_step
 from mizzle.errors import SettingsError, choices
+from mizzle.models.declaring import positive_number, whole_number
 from mizzle.models.quasi_geostrophic.parameters import CLOUD, SETTINGS
 from mizzle.models.quasi_geostrophic.plane import FILTER_START, Plane
 
@@ -48,7 +50,8 @@ class QuasiGeostrophic(SpectralDynamics):
         dc/dt + (U + u) dc/dx + v dc/dy = condensation * max(w, 0) - rain_rate * c
 
     `size` counts the points and `length` the metres along a side; each may be a pair (y, x).
-    The `setting`, "atmosphere" or "pyqg", gives the defaults of `length`, `dt` and the parameters.
+    `dt` is the longest step, in seconds. The `setting`, "atmosphere" or "pyqg", gives the defaults
+    of `length`, `dt` and the parameters.
     """
 
     def __init__(
@@ -66,12 +69,11 @@ class QuasiGeostrophic(SpectralDynamics):
             )
         if not isinstance(cloud, bool | np.bool_):
             raise SettingsError(f"cloud must be true or false, not {cloud!r}.")
-        if not (dt is None or (isinstance(dt, int | float | np.number) and 0 < dt < math.inf)):
-            raise SettingsError(f"dt must be a positive number of seconds, not {dt!r}.")
         defaults = SETTINGS[setting]
         self._plane = _plane(size, defaults.length if length is None else length)
         self.cloud, self.damps_after_steps = cloud, defaults.filters_steps
-        self.dt = dt or round(min(self._plane.spacing) / defaults.grid_speed, 9)
+        usual = round(min(self._plane.spacing) / defaults.grid_speed, 9)
+        self.dt = positive_number("dt", usual if dt is None else dt)
         axes = {
             dim: xr.DataArray((np.arange(points) + 0.5) * step, dims=dim, attrs={"units": "m"})
             for dim, points, step in zip(_MAP, self._plane.shape, self._plane.spacing, strict=True)
@@ -227,22 +229,13 @@ def _pairs(table: Tensor) -> Tensor:
 
 
 def _plane(size: int | tuple[int, int], length: float | tuple[float, float]) -> Plane:
-    points, metres = np.atleast_1d(size), np.atleast_1d(length)
-    if not (
-        points.shape in ((1,), (2,))
-        and points.dtype.kind in "iu"
-        and ((points >= 8) & (points <= MOST_POINTS)).all()
-    ):
-        raise SettingsError(
-            f"size must be a whole number from 8 to {MOST_POINTS}, or a pair (y, x), not {size!r}."
-        )
-    if not (
-        metres.shape in ((1,), (2,))
-        and metres.dtype.kind in "fiu"
-        and (np.isfinite(metres) & (metres > 0)).all()
-    ):
-        raise SettingsError(
-            f"length must be a positive number of metres, or a pair (y, x), not {length!r}."
-        )
-    rows, columns = int(points[0]), int(points[-1])
-    return Plane((rows, columns), (float(metres[0]) / rows, float(metres[-1]) / columns))
+    rows, columns = (whole_number("size", n, 8, MOST_POINTS) for n in _pair("size", size))
+    height, width = (positive_number("length", side) for side in _pair("length", length))
+    return Plane((rows, columns), (height / rows, width / columns))
+
+
+def _pair(name: str, value: Any) -> list[Any]:
+    pair = list(value) if isinstance(value, tuple | list | np.ndarray) else [value, value]
+    if len(pair) != 2:
+        raise SettingsError(f"{name} must be one number or a pair (y, x), not {value!r}.")
+    return pair

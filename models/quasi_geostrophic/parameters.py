@@ -1,10 +1,10 @@
 """The constants of the two-layer model, for the middle latitudes or for pyqg's ocean."""
 
-import math
 from dataclasses import dataclass
 
 from mizzle import dist
 from mizzle.dynamics.base import Parameter
+from mizzle.models.declaring import log_normal
 
 _DAY = 86400.0
 
@@ -28,23 +28,18 @@ class Setting:
         spread = self.shear * 2 / 15
         filter_rate = 23.6 / dt if self.filters_steps else 0.01
         return {
-            "beta": _positive("gradient of the Coriolis parameter", "m-1 s-1", self.beta, 0.25),
-            "deformation_radius": _positive(
-                "baroclinic Rossby radius", "m", self.deformation_radius, 0.15, low=1.0
+            "beta": log_normal("gradient of the Coriolis parameter", "m-1 s-1", self.beta, 0.25),
+            "deformation_radius": log_normal(
+                "baroclinic Rossby radius", "m", self.deformation_radius, 0.15, least=1.0
             ),
-            "thickness_ratio": _positive(
+            "thickness_ratio": log_normal(
                 "depth of the upper layer over the lower's", "1", self.thickness_ratio, 0.3
             ),
             "upper_wind": _wind("imposed wind in the upper layer", self.shear, spread),
             "lower_wind": _wind("imposed wind in the lower layer", 0.0, spread),
-            "drag": _positive("surface friction on the lower layer", "s-1", self.drag, 0.5),
-            "filter_rate": _positive("damping of the shortest waves", "s-1", filter_rate, 1.0),
+            "drag": log_normal("surface friction on the lower layer", "s-1", self.drag, 0.5),
+            "filter_rate": log_normal("damping of the shortest waves", "s-1", filter_rate, 1.0),
         }
-
-
-def _positive(meaning: str, units: str, default: float, spread: float, low: float = 0) -> Parameter:
-    prior = dist.LogNormal(math.log(default), spread)
-    return Parameter(meaning, units, default, prior, (low, math.inf))
 
 
 def _wind(meaning: str, default: float, spread: float) -> Parameter:
@@ -74,6 +69,6 @@ SETTINGS = {
     ),
 }
 CLOUD = {
-    "condensation": _positive("water condensed for each metre of ascent", "kg m-3", 5e-4, 0.5),
-    "rain_rate": _positive("share of the cloud that rains out", "s-1", 1 / _DAY, 0.5),
+    "condensation": log_normal("water condensed for each metre of ascent", "kg m-3", 5e-4, 0.5),
+    "rain_rate": log_normal("share of the cloud that rains out", "s-1", 1 / _DAY, 0.5),
 }

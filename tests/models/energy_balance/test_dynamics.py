@@ -258,7 +258,7 @@ def test_a_forcing_may_come_from_a_file_with_dates_and_other_units(tmp_path):
         (lambda: mz.simulate(EnergyBalance(), [0, 1], params={"capacity_1": 0}), "4.5, works"),
         (lambda: mz.simulate(EnergyBalance(SERIES), [0, 1]), "covers the years 1999.5 to 2002.5"),
         (lambda: EnergyBalance(SERIES).response({}, [2001]), "covers the years"),
-        (lambda: EnergyBalance(layers=4), "2 or 3"),
+        (lambda: EnergyBalance(layers=4), "from 2 to 3"),
         (lambda: EnergyBalance("4xco2"), "'abrupt_4xco2' or '1pct_co2'"),
         (lambda: EnergyBalance(SERIES.where(SERIES != 2)), "no value in 2001"),
         (lambda: EnergyBalance(SERIES.assign_coords(year=[1, 1, 2])), "repeated"),
