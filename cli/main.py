@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import io
 import logging
 import sys
 import warnings
@@ -255,4 +256,7 @@ def main() -> None:
     logging.basicConfig(format="Note: %(message)s")
     logging.root.handlers[0].addFilter(_Once())
     warnings.formatwarning = _format_warning  # type: ignore[assignment]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A station's name must not end a run in a locale that lacks its letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app()

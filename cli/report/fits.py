@@ -15,7 +15,7 @@ from mizzle.cli.report.predictions import add_predictions
 from mizzle.inference.diagnostics import MAX_PARETO_K, MAX_R_HAT, MIN_ESS
 from mizzle.plots import layout
 from mizzle.plots.corner import MOST_SIDES
-from mizzle.plots.posterior import quantities
+from mizzle.plots.posterior import kind_of, quantities
 
 _ENOUGH = f"Over {MIN_ESS}, or the number asked for."
 _CHECKS = {
@@ -32,7 +32,7 @@ _CHECKS = {
 _JUDGED = ("R-hat", "Bulk ESS", "ESS", "Pareto k", "Misfit")
 _APPROXIMATIONS = ("svi", "laplace", "eks")
 _LIMITS = (
-    "These checks judge the computation, and not the model. None can see a peak that the method "
+    "The checks judge the computation, and not the model. None can see a peak that the method "
     "never came near."
 )
 _NO_PRIOR = "The file holds no draws from the prior."
@@ -58,6 +58,9 @@ def of_fit(fit: xr.DataTree) -> Report:
     is_spread = not fit.attrs.get("point_estimate")
     if not is_spread:
         report.cautions.append(_POINT_ESTIMATE)
+    observed = fit["observed_data"].dataset if "observed_data" in fit.children else {}
+    if observed and not any(array.notnull().any() for array in observed.values()):
+        report.cautions.append("Every observation is missing, so none has shaped the posterior.")
     _checks(report, fit.attrs)
     _describe(report, "Posterior", fit["posterior"].to_dataset(), fit.attrs)
     if "probabilities" in fit.children:
@@ -102,6 +105,8 @@ def of_prior(result: xr.DataTree) -> Report:
     basis = "These draws have not learned from any observation. They show what the priors imply."
     report = Report("Draws from the prior", None, basis)
     _describe(report, "Prior", result["prior"].to_dataset(), {})
+    if result["prior"].data_vars:
+        report.picture("Marginals", plots.marginals(result), _some_of(result))
     add_predictions(report, result)
     report.arrays("Arrays", result["prior"].to_dataset())
     return report
@@ -136,18 +141,21 @@ def _probabilities(report: Report, chances: xr.Dataset) -> None:
     report.table("Probabilities", frame, "These are summed, and not counted from draws.", whole)
 
 
-def _draw_posterior(report: Report, fit: xr.DataTree) -> None:
-    variables = fit["posterior"].dataset.data_vars.variables
+def _some_of(result: xr.DataTree, most: int = layout.MOST_PANELS) -> str:
+    variables = result[kind_of(result)].dataset.data_vars.variables
     count = sum(math.prod(variable.shape[2:]) for variable in variables.values())
-    shown = len(quantities(fit, None))
-    more, has_prior = first_of(count, shown, "quantities"), "prior" in fit.children
+    return first_of(count, len(quantities(result, None, most)), "quantities")
+
+
+def _draw_posterior(report: Report, fit: xr.DataTree) -> None:
+    more, has_prior = _some_of(fit), "prior" in fit.children
     caption = "Where the two match, the data taught little." if has_prior else _NO_PRIOR
     report.picture(
         "Prior and posterior" if has_prior else "Marginals", plots.marginals(fit), caption + more
     )
-    if shown > 1:
+    if len(quantities(fit, None, 2)) > 1:
         caption = "A narrow ridge means that the data fix only a combination of the two."
-        caption += first_of(count, MOST_SIDES, "quantities")
+        caption += _some_of(fit, MOST_SIDES)
         report.picture("Pairs", plots.pairs(fit), caption, whole=True)
     if "r_hat" in fit.attrs:
         caption = f"Chains that have mixed lie on top of one another.{more}"

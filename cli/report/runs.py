@@ -8,7 +8,7 @@ from mizzle.cli.report.contents import MOST_ROWS, Report
 from mizzle.plots import layout
 
 # How many values the table of ranges reads, over all its rows.
-_MOST_VALUES = 20_000_000
+_MOST_VALUES = 8_000_000
 
 
 def of_simulation(run: xr.Dataset) -> Report:
@@ -56,14 +56,13 @@ def _describe(report: Report, data: xr.Dataset) -> None:
     rows, most = {}, _MOST_VALUES // max(1, min(len(names), MOST_ROWS))
     for name in names[:MOST_ROWS]:
         array = data[name]
-        values = np.ma.masked_invalid(np.asarray(_part(array, most), float).ravel())
-        known = values.compressed() if values.count() else np.array([np.nan])
+        values = _part(array, most).to_numpy()
+        known = values[np.isfinite(values)]
+        ends = (known.min(), known.mean(dtype=float), known.max()) if known.size else [np.nan] * 3
         rows[name] = {
-            "min": known.min(),
-            "mean": known.mean(),
-            "max": known.max(),
+            **dict(zip(("min", "mean", "max"), map(float, ends), strict=True)),
             "units": str(array.attrs.get("units", "")),
-            "missing": f"{1 - values.count() / max(values.size, 1):.1%}",
+            "missing": f"{1 - known.size / max(values.size, 1):.1%}",
             "sizes": ", ".join(f"{dim} {size:,}" for dim, size in array.sizes.items()),
         }
     is_thinned = any(data[name].size > most for name in rows)

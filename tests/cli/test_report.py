@@ -109,7 +109,7 @@ def test_the_page_opens_with_why_a_fit_failed():
 def test_priors_and_predictions_are_shown_where_they_were_saved():
     prior = mz.predict(MODEL, seed=0)
     page = report(prior)
-    assert page.grade == "none" and page.pictures == ["Predictions and observations"]
+    assert page.grade == "none" and page.pictures == ["Marginals", "Predictions and observations"]
     page = report(mz.infer(MODEL, "laplace", predictive=False, **QUIET))
     assert page.pictures == ["Marginals", "Pairs"] and "no predictions" in page.text
 
@@ -123,6 +123,12 @@ def test_a_model_that_misses_its_observations_is_not_passed(scatter, grade):
     assert page.grade == grade and page.after("seen") == "180"
     assert float(page.after("seen", 2).rstrip("%")) == pytest.approx(100 * share, abs=6)
     assert ("does not describe" in page.text) == (grade == "care")
+
+
+@pytest.mark.parametrize(("value", "words"), [(60.0, "does not describe"), (np.nan, "is missing")])
+def test_one_observation_that_is_far_off_or_missing(value, words):
+    page = report(mz.infer(mean_of(value), "laplace", **QUIET))
+    assert page.grade == "care" and words in page.after("Use this result with care")
 
 
 def test_exact_probabilities_are_tabled():

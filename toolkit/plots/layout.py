@@ -37,7 +37,7 @@ _LARGER_UNITS = [
 def panels(
     count: int,
     figure: FigureBase | None,
-    size: tuple[float, float] = (2.55, 2.2),
+    size: tuple[float, float],
     columns: int = 4,
 ) -> tuple[FigureBase, list[Axes]]:
     """Rows of axes that each take `size` inches, in a new figure unless one is given."""

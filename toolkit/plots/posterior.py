@@ -14,6 +14,7 @@ from mizzle.plots import layout
 from mizzle.plots.layout import MOST_PANELS, Names
 
 _MOST_IN_A_TRACE, _MOST_CHAINS, _BINS = 500, 8, 40
+_LEAST_LOSS_RANGE = 0.1
 
 
 def marginals(
@@ -26,11 +27,12 @@ def marginals(
 
     `variables` are by default the first 16 scalars and entries of small arrays; an array that is
     named gives its first 16 entries. `truth` marks values, by names such as "speed" or "level[north]". The prior is drawn
-    for what the fit's group `prior` holds.
+    for what the fit's group `prior` holds. `fit` may also be `mz.predict`'s draws from the prior.
     """
     entries = quantities(fit, variables)
-    figure, all_axes = layout.panels(len(entries), figure)
-    prior = fit["prior"].to_dataset() if "prior" in fit.children else xr.Dataset()
+    figure, all_axes = layout.panels(len(entries), figure, (2.5, 2.2) if entries[2:] else (4.2, 2.8))
+    has_both = {"prior", "posterior"} <= fit.children.keys()
+    prior = fit["prior"].to_dataset() if has_both else xr.Dataset()
     for axes, (entry, name, place) in zip(all_axes, entries, strict=True):
         draws = layout.known_draws(entry)
         if len(draws) == 1:
@@ -38,7 +40,7 @@ def marginals(
         else:
             is_shared = name in prior and place.keys() <= prior[name].sizes.keys()
             before = layout.known_draws(prior[name].isel(place)) if is_shared else None
-            histograms(axes, draws, before)
+            histograms(axes, draws, before, kind_of(fit))
             if before is not None and len(before):
                 # A wide prior is a line along the floor, which says nothing of its width.
                 low, _, high = np.quantile(before, layout.LEVELS)
@@ -72,11 +74,21 @@ def traces(
 def loss(fit: xr.DataTree, figure: FigureBase | None = None) -> FigureBase:
     """The loss of a variational fit at each step: all of it, and the second half enlarged."""
     values = layout.group(fit, "optimisation", "the method 'svi'")["loss"].to_numpy()
-    figure, all_axes = layout.panels(2, figure, (4.6, 2.6))
+    figure, all_axes = layout.panels(2, figure, (4.8, 2.6))
     for axes, first in zip(all_axes, (0, len(values) // 2), strict=True):
         axes.plot(np.arange(first, len(values)) + 1, values[first:], lw=1)
-        axes.set(xlabel="step", ylabel="loss (negative ELBO)")
+        low, high = axes.get_ylim()
+        # Magnified without limit, a loss that has settled would look wild.
+        pad = max(_LEAST_LOSS_RANGE - (high - low), 0) / 2
+        axes.set(xlabel="step", ylabel="loss (negative ELBO)", ylim=(low - pad, high + pad))
+        axes.locator_params(axis="x", integer=True)
     return figure
+
+
+def kind_of(result: xr.DataTree) -> str:
+    """The group with its draws: `mz.predict` without a fit gives only a prior."""
+    groups = getattr(result, "children", ())
+    return "prior" if "prior" in groups and "posterior" not in groups else "posterior"
 
 
 def quantities(
@@ -87,7 +99,7 @@ def quantities(
     By default they are the first `most` of the scalars and the entries of small arrays; or failing
     those, of the large arrays. Of each array that is named, they are the first `most` entries.
     """
-    posterior = layout.group(fit, "posterior")
+    posterior = layout.group(fit, kind_of(fit))
     sizes = {name: math.prod(v.shape[2:]) for name, v in posterior.data_vars.variables.items()}
     small = sorted((n for n in sizes if sizes[n] <= MOST_PANELS), key=lambda n: sizes[n] > 1)
     names = layout.chosen(variables, sizes if variables else small or sizes, most)

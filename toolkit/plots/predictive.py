@@ -12,7 +12,7 @@ from mizzle.errors import DataError
 from mizzle.plots import layout
 from mizzle.plots.arrays import interval
 from mizzle.plots.layout import Names
-from mizzle.plots.posterior import histograms
+from mizzle.plots.posterior import histograms, kind_of
 
 MOST_SITES = 6
 _MOST_SERIES, _MOST_NAMES, _MOST_POINTS, _MOST_DRAWS = 4, 30, 1500, 1000
@@ -46,7 +46,7 @@ def predictions(
 
 def predicted_sites(result: xr.DataTree) -> tuple[str, dict[str, tuple[xr.DataArray, ...]]]:
     """Whether they are of the prior or the posterior; and each site's draws and observations."""
-    kind = "posterior" if "posterior" in getattr(result, "children", ()) else "prior"
+    kind = kind_of(result)
     predicted = layout.group(result, f"{kind}_predictive", "mz.predict")
     observed = layout.group(result, "observed_data", "a model with observations")
     return kind, {str(n): (predicted[n], observed[n]) for n in observed if n in predicted}

@@ -73,6 +73,8 @@ def test_pairs_traces_and_loss():
     np.testing.assert_array_equal(axes.lines[1].get_xydata(), [draws[1, 7]])
     np.testing.assert_array_equal(mz.plots.traces(fit).axes[1].lines[0].get_ydata(), draws[0, :, 1])
     assert mz.plots.loss(fit).axes[1].lines[0].get_xydata().tolist() == [[3, 3], [4, 2.5]]
+    settled = tree(optimisation={"loss": ("step", 4 + 1e-10 * normal(9))})
+    assert mz.plots.loss(settled).axes[1].get_ylim() == pytest.approx((3.95, 4.05))
 
 
 def test_predictions_meet_their_own_observations():
