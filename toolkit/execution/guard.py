@@ -6,6 +6,7 @@ microseconds a call, so the executor drops it for models in which it had nothing
 """
 
 import contextlib
+import inspect
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -214,11 +215,12 @@ def _check_exit(func: Any, tensor: Tensor) -> None:
 
 def users_line(error: BaseException | None = None) -> str:
     """The innermost line of the user's own code: now running, or where `error` was raised."""
-    frames = traceback.extract_tb(error.__traceback__) if error else traceback.extract_stack()
+    stack = traceback.walk_tb(error.__traceback__) if error else [*traceback.walk_stack(inspect.currentframe())][::-1]
     libraries = {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}
     libraries |= {str(Path(module.__file__ or "").parent) for module in (np, torch, xr)}
-    ours = str(Path(__file__).parents[1])
-    frames_outside = [frame for frame in frames if not frame.filename.startswith(ours)]
+    frames_outside = traceback.StackSummary.extract(
+        place for place in stack if not place[0].f_globals.get("__name__", "").startswith("mizzle.")
+    )
     own = [frame for frame in frames_outside if not frame.filename.startswith(tuple(libraries))]
     if not (own or frames_outside):
         return "the model"
