@@ -10,7 +10,8 @@ from mizzle.dynamics.base import Parameter, State, Variable
 from mizzle.dynamics.grid import Grid
 from mizzle.dynamics.ode import ODE
 from mizzle.execution.tensors import PLACEMENT
-from mizzle.models.declaring import log_normal, positive_number, whole_number
+from mizzle.models.declaring import log_normal
+from mizzle.settings import positive_number, whole_number
 
 
 def _positive(meaning: str, default: float) -> Parameter:

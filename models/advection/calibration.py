@@ -17,8 +17,8 @@ from mizzle.models.advection.frames import Frames, find_frames
 from mizzle.models.advection.matching import REACH
 from mizzle.models.advection.series import Series, Tracks
 from mizzle.models.advection.uniform_tracking import track
-from mizzle.models.declaring import positive_number
 from mizzle.program.primitives import sample
+from mizzle.settings import positive_number
 
 
 def cloud_advection(

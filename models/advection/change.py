@@ -11,7 +11,7 @@ from mizzle.models.advection.filters import diffuse, laplacian
 from mizzle.models.advection.frames import Frames
 from mizzle.models.advection.images import Level
 from mizzle.models.advection.regression import Bands, Problem, Sums, weighted
-from mizzle.models.advection.series import Series, Tracks, fit_with_errors, to_series
+from mizzle.models.advection.series import Fit, Score, Series, Tracks, to_series
 
 # Takes an image of a level from the time of one frame to that of another, with a weight where it
 # is known.
@@ -19,7 +19,9 @@ Carry: TypeAlias = Callable[[Level, Tensor, int, int], tuple[Tensor, Tensor]]
 
 _MAX_SWEEPS = 10
 # What interpolation may add to every estimate alike: relative growth, and pixels squared.
-_GROWTH_FLOOR, _SPREAD_FLOOR = 0.002, 0.01
+_FLOORS = (0.002, 0.01)
+# A shift fits the frames' noise too, which adds about this many times its variance in pixels.
+_OVERFITTING = (0.1, 1.5)
 
 
 def with_change(wind: Series, frames: Frames, level: Level, carry: Carry) -> Tracks:
@@ -62,20 +64,29 @@ def with_change(wind: Series, frames: Frames, level: Level, carry: Carry) -> Tra
             change[1].clamp_(min=0)
             if ((change - before).abs() < 0.02 + 0.05 * change.abs()).all():
                 break
-        fits = {
-            index: fit_with_errors(bands, problem(index), weights, shifts[index], _inverse)
-            for index in usable
-        }
-    fits = {index: fit for index, fit in fits.items() if fit.covariance.isfinite().all()}
+        scores = {i: Score.of(bands, problem(i), weights, shifts[i]) for i in usable}
+        fits = _fits(scores, durations / typical)
     estimates = torch.full_like(shifts, math.nan)
     for index, fit in fits.items():
         estimates[index] = change + fit.step
     units = torch.stack([1 / typical, area / typical])
-    floors = (units * units.new_tensor([_GROWTH_FLOOR, _SPREAD_FLOOR])).expand_as(shifts)
+    variances = wind.covariance.diagonal(0, 1, 2) * durations.square() / area
+    doubt = variances[wind.estimates.isfinite()].median()
+    floors = torch.hypot(units.new_tensor(_FLOORS), doubt * units.new_tensor(_OVERFITTING))
+    floors = (units * floors).expand_as(shifts)
     both = to_series(estimates * units, fits, units.diag().expand(len(shifts), 2, 2), floors)
     growth, diffusivity = (Series(a[None], b[None]) for a, b in zip(*both, strict=True))
     return Tracks(wind, growth, diffusivity)
 
 
-def _inverse(matrix: Tensor) -> Tensor:
-    return torch.linalg.inv_ex(matrix).inverse  # type: ignore[no-any-return]
+def _fits(scores: dict[int, Score], shares: Tensor) -> dict[int, Fit]:
+    """Each interval's step, by a Jacobian that is predicted from its instrument.
+
+    Its own holds the same noise as its score, which would bias every step alike.
+    """
+    grams = {index: shares[index] * score.gram for index, score in scores.items()}
+    jacobian = torch.stack([score.jacobian for score in scores.values()]).sum(0)
+    relation = torch.linalg.pinv(torch.stack([*grams.values()]).sum(0)) @ jacobian
+    inverses = {i: torch.linalg.inv_ex(gram @ relation).inverse for i, gram in grams.items()}
+    fits = {index: scores[index].fit(inverse) for index, inverse in inverses.items()}
+    return {index: fit for index, fit in fits.items() if fit.covariance.isfinite().all()}

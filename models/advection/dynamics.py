@@ -17,7 +17,7 @@ from mizzle.models.advection.filters import diffuse, random_cloud
 from mizzle.models.advection.frames import find_image
 from mizzle.models.advection.ground import mean_steps
 from mizzle.models.advection.resampling import translate
-from mizzle.models.declaring import positive_number, whole_number
+from mizzle.settings import positive_number, whole_number
 
 _WIND = dist.Normal(0.0, 20.0)
 PARAMETERS = {

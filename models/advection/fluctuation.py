@@ -52,6 +52,7 @@ class Fluctuations:
         inverses = torch.linalg.solve_triangular(roots, identity, upper=False)
         error_variances, vectors = torch.linalg.eigh(inverses @ errors[:, None] @ inverses.mT)
         self.to_independent = vectors.mT @ inverses  # c, p, i, i
+        self.from_independent = roots @ vectors
         self.variances = (
             error_variances.clamp(min=0)[:, :, None] + variability[:, None] ** 2
         )  # c, p, v, i
@@ -141,7 +142,11 @@ class Fluctuating(Distribution):
         persistence = cell // table.variances.shape[2]
         component = torch.arange(series[-1], device=cell.device)
         spread = as_tensor(table.variances).flatten(1, 2)[component, cell].sqrt()
-        mixing = torch.linalg.inv_ex(as_tensor(table.to_independent)).inverse
-        every = torch.einsum("cpij,...cj->...cpi", mixing, spread * noise.normal())
+        pairs = zip(
+            as_tensor(table.from_independent), (spread * noise.normal()).unbind(-2), strict=True
+        )
+        # Plain products, as vmap would give each draw its own copy of a batch of matrices.
+        every = torch.stack([row @ mixing.flatten(0, 1).T for mixing, row in pairs], -2)
+        every = every.unflatten(-1, (len(PERSISTENCE), -1))
         index = persistence[..., None, None].expand(*series, 1, noise.shape[-1])
         return every.gather(-2, index)[..., 0, :].add(self.loc[..., None])

@@ -87,6 +87,11 @@ def _metres_a_unit(coordinate: xr.DataArray, mapping: Mapping[Any, Any]) -> floa
     units = str(coordinate.attrs["units"])
     if "perspective_point_height" in mapping and units.lower().startswith("rad"):
         return float(mapping["perspective_point_height"])  # A geostationary satellite's angles.
+    if units.lower().startswith("deg"):
+        raise DataError(
+            f"Coordinate {coordinate.name!r} is in {units!r}. If x and y are longitude and "
+            'latitude, state their units as "degrees_east" and "degrees_north".'
+        )
     return float(convert(np.ones(1), units, "m", f"Coordinate {coordinate.name!r}")[0])
 
 

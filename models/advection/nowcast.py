@@ -21,8 +21,8 @@ from mizzle.models.advection.images import filled_areas
 from mizzle.models.advection.lattice import Lattice
 from mizzle.models.advection.resampling import depth_inside, look_up_linearly, to_grid
 from mizzle.models.advection.wind_draws import uniform_winds, winds_at_points
-from mizzle.models.declaring import whole_number
 from mizzle.program.tracing import MAX_RESULT_BYTES
+from mizzle.settings import whole_number
 
 # How many earlier frames may show how long each scale lasts, and how much of each must be in view.
 _OLDEST, _LEAST_OVERLAP = 4, 0.25

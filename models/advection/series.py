@@ -1,7 +1,6 @@
 """Estimates for each interval between frames, and the covariance of their errors."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -36,20 +35,30 @@ class Fit(NamedTuple):
     covariance: Tensor
 
 
-def fit_with_errors(
-    bands: Bands,
-    problem: Problem,
-    weights: Tensor,
-    shift: Tensor,
-    invert: Callable[[Tensor], Tensor],
-) -> Fit:
-    sums = bands.sums(problem)
-    inverse = invert(weighted(sums.jacobian, weights))
-    return Fit(
-        inverse @ weighted(sums.score, weights),
-        inverse @ bands.tile_scores(problem, weights, shift),
-        inverse @ stationary_covariance(sums, weights, problem.window) @ inverse.T,
-    )
+class Score(NamedTuple):
+    """A `Fit` before it is divided by a Jacobian. `gram` is the instrument's."""
+
+    value: Tensor
+    tiles: Tensor
+    covariance: Tensor
+    jacobian: Tensor
+    gram: Tensor
+
+    @classmethod
+    def of(cls, bands: Bands, problem: Problem, weights: Tensor, shift: Tensor) -> "Score":
+        sums = bands.sums(problem)
+        return cls(
+            weighted(sums.score, weights),
+            bands.tile_scores(problem, weights, shift),
+            stationary_covariance(sums, weights, problem.window),
+            weighted(sums.jacobian, weights),
+            weighted(sums.gram, weights),
+        )
+
+    def fit(self, inverse: Tensor) -> Fit:
+        return Fit(
+            inverse @ self.value, inverse @ self.tiles, inverse @ self.covariance @ inverse.T
+        )
 
 
 def to_series(estimates: Tensor, fits: dict[int, Fit], to_units: Tensor, floors: Tensor) -> Series:

@@ -12,7 +12,7 @@ from mizzle.execution.tensors import as_tensor
 from mizzle.models.advection.dynamics import CloudAdvection, square_grid
 from mizzle.models.advection.filters import random_cloud, random_field
 from mizzle.models.advection.frames import MAX_FRAMES
-from mizzle.models.declaring import positive_number, whole_number
+from mizzle.settings import positive_number, whole_number
 
 # Pixels along a side of the field that the frames are cut from.
 _LARGEST_FIELD = 8192

@@ -16,13 +16,7 @@ from mizzle.models.advection.frames import Frames
 from mizzle.models.advection.images import Level
 from mizzle.models.advection.regression import Bands, Problem, Sums, weighted
 from mizzle.models.advection.resampling import translate
-from mizzle.models.advection.series import (
-    SHIFT_FLOOR,
-    Fit,
-    Tracks,
-    fit_with_errors,
-    to_series,
-)
+from mizzle.models.advection.series import SHIFT_FLOOR, Fit, Score, Tracks, to_series
 
 # Larger frames are coarsened: the wind varies by far more than their extra pixels could tell.
 _MOST_PIXELS = 1200**2
@@ -85,8 +79,9 @@ def _refine_shifts(level: Level, shifts: Tensor, *, errors: bool) -> tuple[Tenso
             break
     fits = {}
     for index in sums if errors else ():
-        fit = fit_with_errors(bands, problem(index), weights, shifts[index], _inverse_for_shift)
-        strengths, directions = torch.linalg.eigh(weighted(sums[index].jacobian, weights))
+        score = Score.of(bands, problem(index), weights, shifts[index])
+        fit = score.fit(_inverse_for_shift(score.jacobian))
+        strengths, directions = torch.linalg.eigh(score.jacobian)
         if not (strengths[1] > 0 and fit.covariance.isfinite().all()):
             shifts[index] = math.nan
             continue

@@ -11,7 +11,7 @@ from mizzle.errors import DataError
 from mizzle.execution.tensors import as_tensor
 from mizzle.models.advection.frames import find_image
 from mizzle.models.advection.lattice import Lattice, Nodes
-from mizzle.models.declaring import whole_number
+from mizzle.settings import whole_number
 
 _MOST_DRAWS_FOR_SPREAD = 500
 

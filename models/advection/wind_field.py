@@ -11,8 +11,8 @@ from mizzle.execution.tensors import Placement, as_tensor
 from mizzle.models.advection.calibration import long_run_means
 from mizzle.models.advection.field_tracking import track_field
 from mizzle.models.advection.frames import find_frames
-from mizzle.models.declaring import positive_number, whole_number
 from mizzle.program.primitives import deterministic, sample
+from mizzle.settings import positive_number, whole_number
 
 _FEWEST_NODES, _MOST_NODES = 4, 24
 # The share of the correlation between the nodes' errors that is dropped, to have fewer unknowns.

@@ -18,8 +18,9 @@ from mizzle.execution.tensors import Placement, as_tensor
 from mizzle.models.barotropic.fitting import fit_vorticity
 from mizzle.models.barotropic.sphere import Sphere, times_i
 from mizzle.models.barotropic.winds import find_winds
-from mizzle.models.declaring import log_normal, whole_number
+from mizzle.models.declaring import log_normal
 from mizzle.operators.sphere import EARTH_RADIUS as RADIUS
+from mizzle.settings import whole_number
 
 MOST_WAVES = 255
 _DAY = 86400.0

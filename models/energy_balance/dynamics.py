@@ -14,8 +14,8 @@ from mizzle.dynamics.base import Dynamics, State, Variable
 from mizzle.dynamics.grid import Grid
 from mizzle.errors import ModelError, SettingsError
 from mizzle.execution.tensors import PLACEMENT, Value, as_floats, as_tensor
-from mizzle.models.declaring import log_normal, whole_number
-from mizzle.models.energy_balance.forcing import Forcing, Years
+from mizzle.models.declaring import log_normal
+from mizzle.models.energy_balance.forcing import Prescribed, Years
 from mizzle.models.energy_balance.modes import Modes, exactly
 from mizzle.models.energy_balance.variability import (
     SERIES,
@@ -23,6 +23,7 @@ from mizzle.models.energy_balance.variability import (
     Variability,
     scatter,
 )
+from mizzle.settings import whole_number
 
 # One watt on each square metre of the globe for a year.
 ZETTAJOULES = 5.1007e14 * 365.25 * 86400 / 1e21
@@ -71,7 +72,7 @@ class EnergyBalance(Dynamics):
         layers = whole_number("layers", layers, min(_TYPICAL), max(_TYPICAL))
         if not isinstance(stochastic, bool):
             raise SettingsError(f"stochastic must be true or false, not {stochastic!r}.")
-        self.layers, self.forcing = layers, Forcing.parse(forcing, agents)
+        self.layers, self.forcing = layers, Prescribed.parse(forcing, agents)
         self.grid = Grid(layer=np.arange(1, layers + 1))
         self.variables = {"temperature": Variable("warming of each layer", "K", ("layer",))}
         capacities, couplings = _TYPICAL[layers]

@@ -32,7 +32,7 @@ EXPERIMENTS = {
 
 
 @dataclass(frozen=True)
-class Forcing:
+class Prescribed:
     years: Years
     # Under the name of the parameter that scales each.
     series: Mapping[str, NDArray[np.float64]]
@@ -43,7 +43,7 @@ class Forcing:
     @classmethod
     def parse(
         cls, source: str | Path | xr.DataArray | xr.Dataset, agents: Sequence[str] | None
-    ) -> "Forcing":
+    ) -> "Prescribed":
         agents = [agents] if isinstance(agents, str) else agents
         if isinstance(source, str) and source in EXPERIMENTS:
             years, shares = map(np.array, EXPERIMENTS[source])

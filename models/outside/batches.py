@@ -19,9 +19,10 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict, Field
 
 from mizzle.errors import SettingsError
+from mizzle.execution.digest import digest
 from mizzle.execution.workers import Workers
 from mizzle.io.storage import PathLike
-from mizzle.models.outside.digests import digest, file_digest
+from mizzle.models.outside.digests import file_digest
 from mizzle.models.outside.ledger import Ledger
 from mizzle.models.outside.outcomes import Failure, Outcome, Output, Values
 from mizzle.models.outside.processes import Ending, ProcessGroups
@@ -39,6 +40,8 @@ Results: TypeAlias = Iterator[tuple[str, Outcome]]
 
 # Enough to even out runs of unequal length, and few enough to cost little.
 _TASKS_A_THREAD = 8
+# Of the folders for a version and a run. Old programs keep paths in short strings.
+_NAME_LENGTH = 20
 
 logger = logging.getLogger(__name__)
 
@@ -111,7 +114,7 @@ class Runner(abc.ABC):
 
     def _notice_changes(self, rows: Rows, cluster: Workers, job: object) -> None:
         own, self._clues = self._prepare(next(iter(rows.values())))
-        name = digest(part.encode() for part in (own, *map(file_digest, self.watch)))
+        name = digest(own, *map(file_digest, self.watch))[:_NAME_LENGTH]
         if name == self._checked_for[0] and job is self._checked_for[1]:
             return
         if self._checked_for[0] not in ("", name):
@@ -258,5 +261,7 @@ def _keys(columns: Values) -> tuple[list[str], NDArray[np.bool_]]:
     """For each row of the parameters, the name of its run, and whether all of it is finite."""
     names, count = sorted(columns), len(next(iter(columns.values())))
     table = np.concatenate([columns[n].reshape(count, -1) for n in names], 1, dtype=np.float64)
-    header = repr([(name, columns[name].shape[1:]) for name in names]).encode()
-    return [digest([header, row.tobytes()]) for row in table], np.all(np.isfinite(table), axis=1)
+    header = repr([(name, columns[name].shape[1:]) for name in names])
+    return [digest(header, row.tobytes())[:_NAME_LENGTH] for row in table], np.all(
+        np.isfinite(table), axis=1
+    )

@@ -13,7 +13,7 @@ from mizzle import dist
 from mizzle.errors import DataError, SettingsError, choices
 from mizzle.execution.tensors import as_tensor
 from mizzle.io.storage import PathLike
-from mizzle.io.units import convert
+from mizzle.io.units import in_units_of
 from mizzle.models.outside.base import OutsideSimulator
 from mizzle.models.outside.batches import Paths
 from mizzle.models.outside.outcomes import UNNAMED, RunFailed
@@ -40,8 +40,8 @@ def simulator_model(
     `priors` names the unknown parameters and `fixed` any others. `error` is the standard deviation
     in the observations' units: one number, or for each variable a number or the name of the
     variable that holds it. A prior for "<variable>_error" makes it an unknown. With
-    `correlation_length`, the errors of a series are correlated that far along its coordinate.
-    Outputs are matched to the observations by label, and converted to their units.
+    `correlation_length`, the errors of a series are correlated that far along its coordinate. The
+    outputs of `simulator` are matched to `observations` by label, and converted to their units.
     """
     observed = {str(name): xr.DataArray(array) for name, array in observations.items()}
     if isinstance(error, Mapping):
@@ -103,6 +103,7 @@ def outside_program(
     """`simulator_model` of a `ProgramSimulator`, which takes `settings`, from a run file's values.
 
     The command is `launcher`, such as ["mpirun", "-n", "4"], then `program` and its `arguments`.
+    `template` and `output` are the simulator's, and the other arguments are the model's.
     """
     known = [*(ProgramSimulator.__init__.__kwdefaults__ or ())]
     for name in settings.keys() - known:
@@ -188,12 +189,6 @@ class _Match:
         numbered = numbered.squeeze(
             [d for d, n in output.sizes.items() if n == 1 and d not in observed.dims]
         )
-        for dim in numbered.xindexes.keys() & observed.xindexes.keys():
-            ours, theirs = (array[dim].attrs.get("units") for array in (observed, numbered))
-            if ours and theirs:
-                what = f"The simulator's coordinate {dim!r}"
-                labels = convert(numbered[dim].to_numpy(), theirs, ours, what)
-                numbered = numbered.assign_coords({dim: labels})
         axes = Axes()
         axes.declare(
             {str(d): observed[d] if d in observed.coords else n for d, n in observed.sizes.items()},
@@ -201,7 +196,7 @@ class _Match:
         )
         axes._told.add(owner)  # It is usual for a run to give more than was observed.
         self.places = axes.align(numbered, list(map(str, observed.dims)), owner).astype(np.int64)
-        ours, theirs = observed.attrs.get("units"), output.attrs.get("units")
-        if ours and theirs:
-            zero, one = convert(np.array([0.0, 1.0]), theirs, ours, owner)
+        if units := observed.attrs.get("units"):
+            ends = xr.DataArray([0.0, 1.0], name=self.name, attrs=output.attrs)
+            zero, one = in_units_of(ends, units, owner, like=observed.attrs).to_numpy()
             self.line = (float(zero), float(one - zero))

@@ -1,11 +1,14 @@
-"""Short marks of bytes and files, by which a change shows."""
+"""Short marks of files, by which a change shows."""
 
 import functools
-import hashlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
+
+import numpy as np
+
+from mizzle.execution.digest import digest
 
 T = TypeVar("T")
 
@@ -13,14 +16,6 @@ T = TypeVar("T")
 LARGEST_TO_READ = 64 * 2**20
 # A file's dates are coarse, so one that was changed this lately may change again and keep them.
 _SETTLING_SECONDS = 2.0
-
-
-def digest(parts: Iterable[bytes]) -> str:
-    total = hashlib.blake2b(digest_size=10)
-    for part in parts:
-        total.update(b"%d:" % len(part))
-        total.update(part)
-    return total.hexdigest()
 
 
 def kept_until_changed(read: Callable[[Path], T]) -> Callable[[Path], T]:
@@ -45,7 +40,7 @@ def file_digest(path: Path) -> str:
     """Of a file's contents, or of every name and file in a folder."""
     if path.is_dir():
         entries = sorted(entry for entry in path.iterdir() if entry.name != "__pycache__")
-        return digest(ascii((entry.name, file_digest(entry))).encode() for entry in entries)
+        return digest([(entry.name, file_digest(entry)) for entry in entries])
     if not path.is_file():
         return "absent"
     return size_and_date(path) if path.stat().st_size > LARGEST_TO_READ else _contents(path)
@@ -63,4 +58,4 @@ def _contents(path: Path) -> str:
 
 
 def _marked(contents: bytes) -> str:
-    return f"{len(contents)} {digest([contents])}"
+    return f"{len(contents)} {digest(np.frombuffer(contents, np.uint8))}"

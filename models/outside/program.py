@@ -12,10 +12,11 @@ from typing import Any
 import xarray as xr
 
 from mizzle.errors import DataError, SettingsError, choices, listing
+from mizzle.execution.digest import digest
 from mizzle.io.storage import PathLike
 from mizzle.models.outside.base import OutsideSimulator
 from mizzle.models.outside.batches import Launch, Paths
-from mizzle.models.outside.digests import digest, file_digest, size_and_date
+from mizzle.models.outside.digests import file_digest, size_and_date
 from mizzle.models.outside.outcomes import Failure, Outcome, Output, Values
 from mizzle.models.outside.processes import Ending, ProcessGroups
 from mizzle.models.outside.reading import read_output
@@ -99,7 +100,7 @@ class ProgramSimulator(OutsideSimulator):
             module = self.command[self.command.index("-m") + 1]
             named |= {*module.split("."), "__main__.py", f"{module.rpartition('.')[2]}.py"}
             own += filter(None, [module_file(module.partition(".")[0])])
-        return digest(map(os.fsencode, words)), Clues(named, set(own), self._in_run)
+        return digest(words), Clues(named, set(own), self._in_run)
 
     @contextlib.contextmanager
     def _launcher(self, groups: ProcessGroups) -> Iterator[Launch]:

@@ -18,8 +18,9 @@ from typing import Any
 import numpy as np
 
 from mizzle.errors import listing
+from mizzle.execution.digest import digest
 from mizzle.io.storage import replacing
-from mizzle.models.outside.digests import digest, file_digest, only_grew, size_and_date
+from mizzle.models.outside.digests import file_digest, only_grew, size_and_date
 from mizzle.models.outside.outcomes import Values
 from mizzle.models.outside.surroundings import Clues, Surroundings
 
@@ -40,9 +41,7 @@ class _Survey:
     @cached_property
     def marks(self) -> dict[str, str]:
         """Of every file, named or not, and of each environment variable that is named."""
-        marks = {
-            f"${name}": digest([os.fsencode(os.environ[name])]) for name in self._found.variables
-        }
+        marks = {f"${name}": digest(os.environ[name]) for name in self._found.variables}
         for path in (*self._found.nearby(), *self._found.files):
             with contextlib.suppress(OSError):
                 if not _is_our_log(path):

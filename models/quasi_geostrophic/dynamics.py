@@ -12,9 +12,9 @@ from mizzle.dynamics.base import State, Variable
 from mizzle.dynamics.grid import Grid
 from mizzle.dynamics.spectral_steppers import SpectralDynamics, longest_step
 from mizzle.errors import SettingsError, choices
-from mizzle.models.declaring import positive_number, whole_number
 from mizzle.models.quasi_geostrophic.parameters import CLOUD, SETTINGS
 from mizzle.models.quasi_geostrophic.plane import FILTER_START, Plane
+from mizzle.settings import positive_number, whole_number
 
 MOST_POINTS = 4096
 # The troposphere's depth over the Coriolis parameter, in m s. It only sets the scale of the ascent.

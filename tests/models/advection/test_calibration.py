@@ -163,6 +163,12 @@ def test_a_frame_with_no_values_counts_as_absent():
     np.testing.assert_array_equal(tracked(frames), tracked(frames.isel(time=slice(0, None, 2))))
 
 
+def test_noise_in_a_long_sequence_does_not_pass_for_diffusion():
+    frames = np.log(sequence(noise=0.6, size=64, steps=(300.0,) * 40))
+    table = mz.summary(calibrated(frames), ["growth", "diffusivity"])
+    assert (table["mean"].abs() < 2.2 * table["sd"]).all()
+
+
 def test_uneven_time_steps():
     steps = (120.0, 600.0, 300.0, 900.0)
     pixels = (tracked(sequence(steps=steps)) - WIND) * np.array(steps)[:, None] / 1000

@@ -161,6 +161,13 @@ def test_outputs_are_matched_to_observations_by_label_and_units():
         fit(simulator_model(FunctionSimulator(warming), late, {"a": PRIORS["a"]}, 0.01), "eki")
 
 
+def test_an_anomaly_in_kelvin_is_the_same_in_celsius():
+    simulator = FunctionSimulator(lambda a: xr.DataArray(a, name="tas", attrs={"units": "K"}))
+    seen = {"tas": xr.DataArray(0.5, attrs={"units": "degC", "long_name": "temperature anomaly"})}
+    model = simulator_model(simulator, seen, {"a": PRIORS["a"]}, 1.0)
+    assert float(mz.trace(model, {"a": 0.5})["tas"].log_prob) == pytest.approx(stats.norm.logpdf(0))
+
+
 def test_a_run_that_stops_early_fails_even_if_it_is_the_first():
     runs = FunctionSimulator(lambda n: np.ones(n)).run({"n": [2, 5, 5]})
     assert runs["output"].shape == (3, 5) and "shape (2,)" in runs["failure"].values[0]
