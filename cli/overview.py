@@ -1,6 +1,7 @@
 """A posterior as a table of text that a person can take in, for the terminal and the report."""
 
 import math
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ _DIAGNOSTICS = {"ess": ".0f", "ess_bulk": ".0f", "ess_tail": ".0f", "r_hat": ".3
 _FEW = 4
 
 
-def overview(draws: xr.Dataset, attrs: dict[str, object], rows: int) -> tuple[pd.DataFrame, str]:
+def overview(draws: xr.Dataset, attrs: dict[Any, Any], rows: int) -> tuple[pd.DataFrame, str]:
     """Up to `rows` rows of `mz.summary`, scalars first, and a sentence on any that are left out.
 
     `attrs` are the fit's. Only the rows that are shown are read.

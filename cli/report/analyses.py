@@ -6,7 +6,7 @@ import pandas as pd
 import xarray as xr
 
 from mizzle import plots
-from mizzle.assimilation.results import summary
+from mizzle.assimilation.summaries import summary
 from mizzle.cli.report.contents import MOST_COLUMNS, Report, first_of
 from mizzle.errors import listing
 

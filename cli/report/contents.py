@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 import xarray as xr
+from matplotlib.collections import QuadMesh
 from matplotlib.figure import Figure, FigureBase
 
 from mizzle.cli.report.pictures import Tile, tiles
@@ -73,7 +74,7 @@ class Report:
     def arrays(self, title: str, data: xr.Dataset) -> None:
         if names := drawable(data):
             figure = fields(data)
-            has_image = any(axes.child_axes for axes in figure.axes)
+            has_image = bool(figure.findobj(QuadMesh))
             caption = "Grey is missing. " * has_image + "Large arrays are thinned."
             self.picture(title, figure, caption + first_of(len(names), MOST_VARIABLES, "variables"))
 

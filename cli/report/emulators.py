@@ -48,7 +48,7 @@ def of_emulator(path: Path) -> Report:
         )
     report.basis = (
         f"The lowest R2 is {scores['r2'].min():.3f}, and 95% intervals cover at least "
-        f"{scores['coverage'].min():.0%}. {report.basis}"
+        f"{scores['coverage'].min():.1%}. {report.basis}"
     )
     caption = "The worst come first. Coverage is of 95% intervals, and 1 is a perfect R2."
     report.table("Validation", scores.sort_values("r2"), caption)

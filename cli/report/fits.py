@@ -112,11 +112,11 @@ def of_prior(result: xr.DataTree) -> Report:
     return report
 
 
-def _describe(report: Report, title: str, draws: xr.Dataset, attrs: dict[str, Any]) -> None:
+def _describe(report: Report, title: str, draws: xr.Dataset, attrs: dict[Any, Any]) -> None:
     report.table(title, *overview(draws, attrs, MOST_ROWS))
 
 
-def _checks(report: Report, attrs: dict[str, Any]) -> None:
+def _checks(report: Report, attrs: dict[Any, Any]) -> None:
     rows = {
         name: (round(attrs[key], 0 if key.startswith("ess") else 3), meaning)
         for key, (name, meaning) in _CHECKS.items()

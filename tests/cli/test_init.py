@@ -87,9 +87,9 @@ def test_new_dynamics_are_started_for_each_command():
         advice = mizzle("init", "air.py:Air", "--for", command, "--out", f"{command}.toml")
         follow(advice, *["--method", "laplace"] * (command == "calibrate"))
     assert mz.load("fit.nc")["posterior"]["memory"].mean() == pytest.approx(3, abs=0.15)
-    assert mz.load("analysis.nc")["analysis"]["tas"][-1] == pytest.approx(truth[-1], abs=0.1)
+    assert mz.load("analysis.nc")["analysis"]["tas"][-1] == pytest.approx(truth[-1].item(), abs=0.1)
     found = mz.emulators.GaussianProcess.load("emulator.nc").predict({"level": [288], "memory": 3})
-    assert found["tas"][0, -1] == pytest.approx(truth[-1], abs=0.1)
+    assert found["tas"][0, -1] == pytest.approx(truth[-1].item(), abs=0.1)
 
 
 def test_a_function_is_emulated_over_its_arguments():

@@ -22,6 +22,8 @@ Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
 SAMPLE_DIMS = ("chain", "draw", "member")
 MOST_PANELS = 16
+# Inches across and up that a figure has beyond its panels.
+MARGINS = (0.4, 0.2)
 # A 90% interval, with the median between its ends.
 LEVELS = (0.05, 0.5, 0.95)
 _LONGEST_LABEL, _MOST_TICKS, _MOST_DRAWS = 44, 30, 20_000
@@ -43,7 +45,8 @@ def panels(
     """Rows of axes that each take `size` inches, in a new figure unless one is given."""
     rows = math.ceil(count / columns)
     columns = math.ceil(count / rows)
-    figure = figure or Figure((size[0] * columns + 0.4, size[1] * rows + 0.2), layout="constrained")
+    inches = (size[0] * columns + MARGINS[0], size[1] * rows + MARGINS[1])
+    figure = figure or Figure(inches, layout="constrained")
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
@@ -60,13 +63,12 @@ def shared_legend(figure: FigureBase, all_axes: Iterable[Axes], columns: int = 4
             "frameon": False,
             "loc": "outside upper center",
         }
-        columns = min(columns, max(int(figure.bbox.width / figure.dpi / 1.3), 1))
         figure.legend(keys.values(), keys, ncols=columns, **style)
 
 
 def compact_ticks(axes: Axes) -> None:
     axes.ticklabel_format(scilimits=(-3, 5))
-    axes.locator_params(axis="x", nbins=5, min_n_ticks=3)
+    axes.locator_params(axis="x", nbins=4, min_n_ticks=3)
 
 
 def plain(text: object) -> str:
@@ -191,4 +193,4 @@ def along(axis: Axis, array: xr.DataArray, dim: str) -> NDArray[Any]:
         axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     # An axis that a model did not name is called SITE_dim_N.
     axis.set_label_text(with_units(re.sub(r".*_dim_\d+$", "index", dim), units))
-    return values
+    return np.asarray(values)
