@@ -11,9 +11,9 @@ from .noise import Noise as Noise
 from .observed import Observed as Observed
 from .offline import analyse as analyse
 from .particles import ParticleFilter as ParticleFilter
-from .results import summary as summary
 from .serial import EAKF as EAKF
 from .smoother import IEnKS as IEnKS
+from .summaries import summary as summary
 from .transform import ETKF as ETKF
 from .transform import LETKF as LETKF
 from .transform import DEnKF as DEnKF

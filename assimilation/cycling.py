@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mizzle.assimilation.algebra import random_rotations
 from mizzle.assimilation.forecasting import Forecaster, predict
-from mizzle.assimilation.inflation import Moments
 from mizzle.assimilation.method import EnsembleKalman, Method, Problem, Update
 from mizzle.assimilation.quality import MOST_LENIENCY, background_check, blown_up, replaced
 from mizzle.assimilation.schedule import Batch
 from mizzle.execution.progress import Status
 from mizzle.execution.random import Key
+from mizzle.kalman import moments, random_rotations
 
 # Small rotations are drawn many at a time, for ensembles of this many numbers between them.
 _ROTATED_AT_ONCE = 2**15
@@ -54,9 +53,7 @@ class Chance:
 
     def rotation(self, members: Tensor) -> Tensor:
         if not self._rotations:
-            count = max(
-                1, min(_ROTATED_AT_ONCE // members.numel(), _ROTATED_AT_ONCE // len(members) ** 2)
-            )
+            count = max(1, _ROTATED_AT_ONCE // (len(members) * max(members.shape)))
             self._rotations = [*random_rotations(count, self.generator, members)]
         return self._rotations.pop()
 
@@ -99,7 +96,7 @@ class Cycler:
     def starting_from(
         cls, members: Tensor, forecaster: Forecaster, method: Method, threshold: float
     ) -> "Cycler":
-        spread = Moments(members[:, forecaster.system.state_size :]).variance.sqrt()
+        spread = moments(members[:, forecaster.system.state_size :]).variance.sqrt()
         return cls(forecaster, method, method.prepare(forecaster, members), threshold, spread)
 
     def first(self, members: Tensor) -> Cycle:

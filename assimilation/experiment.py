@@ -22,9 +22,10 @@ from mizzle.assimilation.system import System
 from mizzle.assimilation.timing import Clock, as_times, distinct, required_time, time_of
 from mizzle.assimilation.twin import Twin, run_truth
 from mizzle.dist.base import Distribution
-from mizzle.dynamics.base import Dynamics
+from mizzle.dynamics.base import Dynamics, require_dynamics
+from mizzle.dynamics.clock import model_times
 from mizzle.dynamics.inputs import Labelled, checked_parameters
-from mizzle.errors import DataError, ModelError, SettingsError, listing
+from mizzle.errors import DataError, SettingsError, listing
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import as_tensor
 from mizzle.execution.workers import Workers
@@ -51,10 +52,7 @@ class Experiment:
     model_error: Uncertainty | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.dynamics, Dynamics):
-            raise ModelError(
-                f"The model must be an instance of mz.Dynamics, not {self.dynamics!r}."
-            )
+        require_dynamics(self.dynamics, "A filter")
 
     def forecaster(
         self, key: Key, workers: Workers, leads: int = 0
@@ -144,22 +142,23 @@ class Experiment:
 
     def _timing(self, observed: list[Observed]) -> tuple[Clock, float, Floats, xr.Variable]:
         stamps = [required_time(own.data, own.name) for own in observed]
-        wanted = (
-            stamps
-            if self.times is None
-            else [as_times(self.times, stamps[0], self.dynamics.time_units)]
-        )
+        units = self.dynamics.time_units
+        wanted = stamps if self.times is None else [as_times(self.times, stamps[0], units)]
         given = self._stated_start(stamps[0])
         known = [xr.DataArray(t.data[t.notnull().data], attrs=t.attrs) for t in wanted]
         if not (known := [times for times in known if times.size]):
             raise DataError("There are no times at which to analyse.")
         firsts = [times.min(keep_attrs=True) for times in known]
-        clock = Clock(firsts[0], self.dynamics.time_units)
+        clock = Clock(firsts[0], units)
         if clock.dated or " since " in clock.stated:
             first = min(firsts, key=lambda time: float(clock.numbers(time)))
-            # A model's own time runs on from where its last result left it.
-            offset = 0.0 if self.start is not None else self._noted("model_time", 0.0)
-            clock = clock.counting_from(first if given is None else given, offset)
+            clock = clock.counting_from(first if given is None else given, 0.0)
+            origin = xr.DataArray(clock.labels(np.zeros(1)))
+            offset = model_times(origin, self.dynamics)[0]
+            # With no epoch, a model's own time runs on from where its last result left it.
+            if not offset and self.start is None:
+                offset = self._noted("model_time", 0.0)
+            clock = Clock(origin, units, offset)
         rounding = 2e-7 if any(times.dtype == np.float32 for times in known) else 1e-13
         times = distinct([clock.numbers(times) for times in known], rounding)
         start = float(times[0] if given is None else clock.numbers(given))
@@ -173,12 +172,8 @@ class Experiment:
                 "the last analysis. Give another `start`."
             )
         times = times[later]
-        return (
-            clock,
-            float(times[0]) if at_start[later].any() else start,
-            times,
-            clock.labels(times),
-        )
+        start = float(times[0]) if at_start[later].any() else start
+        return clock, start, times, clock.labels(times)
 
 
 def _system(dynamics: Dynamics, params: Mapping[str, float], estimate: Estimated) -> System:

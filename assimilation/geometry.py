@@ -12,13 +12,13 @@ from mizzle.dynamics.base import Dynamics
 from mizzle.errors import SettingsError, listing
 from mizzle.io.roles import role_of
 from mizzle.io.units import convert
+from mizzle.operators.sphere import EARTH_RADIUS, unit_vectors
 
 Floats: TypeAlias = NDArray[np.float64]
 Indices: TypeAlias = NDArray[np.intp]
 # A number, or text with units such as "500 km".
 Length: TypeAlias = float | str
 
-EARTH_RADIUS = 6.371e6
 _LAYER_NAMES = ("layer", "pressure", "sigma", "bottom_top")
 _FEWEST_CENTRES, _MOST_CENTRES = 64, 2**16
 
@@ -134,14 +134,8 @@ class Space:
             for role in (*self.horizontal, "vertical")
         }
         if self.on_sphere:
-            latitude, longitude = np.radians(along["latitude"]), np.radians(along["longitude"])
-            radius = 1 / math.radians(self.widths["latitude"])
-            ring = radius * np.cos(latitude)
-            columns = [
-                ring * np.cos(longitude),
-                ring * np.sin(longitude),
-                radius * np.sin(latitude),
-            ]
+            vectors = unit_vectors(along["latitude"], along["longitude"])
+            columns = list(vectors.T / math.radians(self.widths["latitude"]))
         else:
             columns = [along[role] / self.widths[role] for role in self.horizontal]
             for index, period in enumerate(self.box):

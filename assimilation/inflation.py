@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from mizzle.errors import SettingsError, choices
+from mizzle.kalman import moments
 from mizzle.settings import Settings
 
 if TYPE_CHECKING:
@@ -18,15 +19,6 @@ _SAMPLING, _INERTIA, _FADE, _URGENT_SHARE = 4.5, 150.0, 0.002, 0.05
 # The alarm is a running mean of standard scores, with this memory, and sounds past this level.
 _ALARM_MEMORY, _ALARM_LEVEL = 0.9, 3.0
 _LARGEST_SURPRISE, _MOST_REMOVED = 9.0, 0.9999
-
-
-class Moments:
-    """The mean and variance of an ensemble."""
-
-    def __init__(self, members: Tensor) -> None:
-        self.mean = members.mean(0)
-        # Several times as fast as torch.var along this axis.
-        self.variance = (members - self.mean).pow_(2).sum(0) / (len(members) - 1)
 
 
 class Inflation(Settings):
@@ -54,6 +46,8 @@ class Inflation(Settings):
 
 
 class Multiplicative(Inflation):
+    """Multiplies the anomalies by a constant `factor` after each analysis."""
+
     name: ClassVar[str] = "multiplicative"
 
     factor: float = Field(gt=0, lt=math.inf)
@@ -74,7 +68,7 @@ class Relaxation(Inflation):
     def factors(
         self, problem: "Problem", analysis: Tensor, memory: Tensor | None, *, local: bool
     ) -> tuple[Tensor, None]:
-        before, after = Moments(problem.forecast).variance, Moments(analysis).variance
+        before, after = moments(problem.forecast).variance, moments(analysis).variance
         ratio = (before / after).nan_to_num(1.0, 1.0).sqrt()
         return 1 + self.share * (ratio - 1), None
 
@@ -115,7 +109,7 @@ class Adaptive(Inflation):
         self, problem: "Problem", analysis: Tensor, memory: Tensor | None, *, local: bool
     ) -> tuple[Tensor, Tensor]:
         # The slope and curvature of the innovations' log likelihood, in the log of the variance.
-        misfits = Moments(problem.misfits(problem.predicted))
+        misfits = moments(problem.misfits(problem.predicted))
         expected = misfits.variance + 1
         leverage = misfits.variance / expected
         slope = leverage @ (misfits.mean.square() / expected - 1)
@@ -128,7 +122,7 @@ class Adaptive(Inflation):
         step = (slope / (_INERTIA + curvature / self.rate)).clamp(max=self.rate)
         share = ((1 - _FADE) * share + step + _URGENT_SHARE * urgent).clamp(0.0, 1.0)
 
-        before, after = Moments(problem.forecast), Moments(analysis)
+        before, after = moments(problem.forecast), moments(analysis)
         moved = ((after.mean - before.mean).square() / before.variance).nan_to_num(0.0, 0.0)
         removed = (1 - after.variance / before.variance).nan_to_num(0.0, 0.0, 0.0)
         moved, removed = moved.clamp(max=_LARGEST_SURPRISE), removed.clamp(0.0, _MOST_REMOVED)

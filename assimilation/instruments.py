@@ -14,7 +14,7 @@ from torch import Tensor
 from mizzle.assimilation.geometry import Floats, Indices
 from mizzle.assimilation.observed import Observed
 from mizzle.assimilation.system import System
-from mizzle.dynamics.base import State
+from mizzle.dynamics.base import State, Variable
 from mizzle.dynamics.grid import Grid
 from mizzle.errors import DataError, ModelError, choices, listing
 from mizzle.execution.batching import Executor, Rows
@@ -65,8 +65,8 @@ class Instrument:
     names: tuple[str, ...]
     field: Callable[[State], Tensor]
     field_size: int
-    # None for an operator, which is taken to give the data's own.
-    units: str | None
+    # None for an operator, which is taken to give the data's own units.
+    variable: Variable | None
     entries: Indices
     weights: Floats
     inside: NDArray[np.bool_]
@@ -82,13 +82,13 @@ class Instrument:
         if observed.operator is None:
             name = observed.variable or observed.name
             system.dynamics.check_names([name], system.declared, "variable")
-            names, dims, units = (name,), system.declared[name].dims, system.declared[name].units
+            names, dims, variable = (name,), system.declared[name].dims, system.declared[name]
             field: Callable[[State], Tensor] = lambda fields: fields[name]  # noqa: E731
             on_grid = True
         else:
             operator = _Operator(observed.operator, system, observed.name)
             dims, on_grid = _output_dims(observed, time, system, operator.shape)
-            names, field, units = operator.names, operator, None  # type: ignore[assignment]
+            names, field, variable = operator.names, operator, None  # type: ignore[assignment]
 
         found = _known_positions(data, grid, dims if on_grid else grid.sizes)
         if on_grid and (lacking := [dim for dim in dims if dim not in found]):
@@ -125,7 +125,7 @@ class Instrument:
             entries = np.take_along_axis(entries, weights.argmax(1)[:, None], 1)
             weights = np.ones(entries.shape)
         size = math.prod(grid.shape(dims)) if on_grid else count
-        return cls(names, field, size, units, entries, weights, inside, positions), layout
+        return cls(names, field, size, variable, entries, weights, inside, positions), layout
 
     def at(self, sites: Indices) -> Callable[[State], Tensor]:
         """The function from a batch of states to the readings of `sites`, a row for each state."""

@@ -59,17 +59,28 @@ def assimilate(
     progress: bool = False,
     **settings: Any,
 ) -> xr.DataTree:
-    """Alternate forecasts of `dynamics` with analyses of `observations`, of deviation `error`.
+    """Alternate forecasts of `dynamics` with analyses of `observations`.
 
-    The members begin as `initial` (an ensemble, one state, or by default the model's own random
-    starts) plus noise of size `spread`, and run for `spin_up` until `start`. There is an analysis
-    at each of `times`, or at each observed time. Parameters have the values in `params` or their
-    defaults, unless they are among those to `estimate`. `model_error` is noise that is added before
-    each forecast. An observation over `background_check` deviations from the forecast is rejected.
+    - `observations`: a Dataset or DataArray, one or more `Observed`, or a `Twin`.
+    - `method`: a name or a settings object. Other keywords, such as `members`, are its `settings`.
+    - `error`: the observations' deviation in their units: a number, a DataArray, or either by name.
+      By default a Dataset's variable `<name>_error`.
+    - `initial`: an ensemble, one state, or an earlier result. By default the model's own starts.
+    - `spread`: noise added to those members: a deviation, one for each variable, or a `Noise`.
+    - `start`, `spin_up`: the time at which cycling begins, and how long the members run before it.
+    - `times`: of the analyses. By default each observed time.
+    - `params`: values for parameters, in place of their defaults.
+    - `estimate`: the names of parameters to carry in the state, or a mapping of those to priors.
+    - `model_error`: noise added before each forecast, in the forms that `spread` takes.
+    - `background_check`: an observation this many deviations from the forecast is rejected. None
+      rejects nothing.
+    - `leads`: also forecast this many cycles from each analysis, and score that.
+    - `keep_members`: keep every member at every time, and not only the mean and the spread.
+    - `output`: a file to stream the result to. It is then returned unread.
+    - `attrs`: further attributes for the result.
+    - `seed`, `device`, `dtype`, `client`, `checkpoint`, `progress`: as for `mz.infer`.
 
-    `leads` also forecasts that many cycles from each analysis. With `output`, the result streams
-    to that file, and is returned unread. `attrs` join its attributes. Other keywords are settings
-    of the `method`, such as `members`.
+    The result has the groups `analysis`, `forecast`, `ensemble`, `diagnostics` and `observations`.
     """
     if background_check is not None and not background_check > 0:
         raise SettingsError(f"background_check must be positive or None, not {background_check!r}.")
@@ -121,10 +132,8 @@ def forecast(dynamics: Dynamics, result: xr.DataTree, times: Any, **options: Any
             "forecast goes on from a result of assimilate. For a state, use mz.simulate."
         )
     clock = Clock(ensemble["time"], dynamics.time_units, ensemble.attrs["model_time"])
-    now, later = (
-        clock.numbers(ensemble["time"]),
-        clock.numbers(as_times(times, ensemble["time"], dynamics.time_units)).ravel(),
-    )
+    now = clock.numbers(ensemble["time"])
+    later = clock.numbers(as_times(times, ensemble["time"], dynamics.time_units)).ravel()
     if not later.size or not later[0] > now:
         raise SettingsError(f"The times must follow the last analysis, at {ensemble['time'].data}.")
     ensemble = ensemble.drop_vars("time")

@@ -35,10 +35,11 @@ _NUMBERS_ELSEWHERE, _DRAWS_A_TASK = 2**24, 64
 class FilterLikelihood:
     """The log likelihood of `observations` as a function of the parameters of `dynamics`.
 
-    It sums each cycle's log density of the observations given the forecast. The `arguments` are
-    the method's settings, and those of `assimilate` from `error` to `model_error` but `estimate`.
-    `seed` fixes every random number, so that equal parameters score equally. There is no
-    background check, as a draw would gain from what it had rejected.
+    Call it with the parameters by name. It sums each cycle's log density of the observations given
+    the forecast. `method` is a Kalman or particle filter. The `arguments` are its settings, and
+    those of `assimilate` from `error` to `model_error` but `estimate`. `seed` fixes every random
+    number, so that equal parameters score equally. There is no background check, as a draw would
+    gain from what it had rejected.
     """
 
     def __init__(
@@ -144,9 +145,10 @@ def filter_model(
     unknown: str | Sequence[str] | None = None,
     **arguments: Any,
 ) -> Model:
-    """A model for `mz.infer`, which a `FilterLikelihood` with these `arguments` scores.
+    """A model for `mz.infer`, which a `FilterLikelihood` scores.
 
-    The `unknown` parameters, or all but those in `params`, have their declared priors.
+    `dynamics`, `observations`, `method` and the `arguments` are that likelihood's. The `unknown`
+    parameters, or all but those in `params`, have their declared priors.
     """
     likelihood = FilterLikelihood(dynamics, observations, method, **arguments)
     fixed = arguments.get("params") or {}

@@ -80,7 +80,7 @@ class Method(Settings):
     # Whether it has work to do in a cycle with no observations.
     revisits: ClassVar[bool] = False
 
-    # Unless it is set, an initial ensemble decides.
+    # The size of the ensemble. Unless it is set, an initial ensemble decides.
     members: int = 40
 
     @field_validator("members")
@@ -118,9 +118,10 @@ class Method(Settings):
 class EnsembleKalman(Method):
     """A method whose gain comes from the members' spread, which therefore needs upkeep."""
 
-    # A number is `Multiplicative`.
+    # `Adaptive`, `Relaxation`, or a number to multiply the anomalies by. None is no inflation.
     inflation: Inflation = Field(default_factory=Adaptive)
     # Whether to mix the anomalies at random after each analysis, which evens out the members.
+    # By default only under adaptive inflation, with more members than variables.
     rotate: bool | None = None
     # The share of its prior's spread that an estimated parameter keeps. Chance correlations would
     # otherwise take all of it, since nothing in a forecast gives any back.

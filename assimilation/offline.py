@@ -44,12 +44,18 @@ def analyse(
     folder: PathLike | None = None,
     **options: Any,
 ) -> xr.DataTree:
-    """Update `members`: files, or a Dataset along "member". The result is as from `assimilate`.
+    """One analysis of an outside model's `members`: files, or a Dataset along "member".
 
-    The `variables`, or all that vary between members, are analysed within their `bounds`. Points
-    that are NaN in any member stay as they are. Observations count if they have no time, or lie
-    within `window` seconds of the members'. With `folder`, each file is copied there with its
-    analysis. There is no inflation unless the method sets one. `options` go to `assimilate`.
+    - `observations`, `method`, `error`: as for `assimilate`, which also takes any other `options`.
+      There is no inflation unless the method sets one.
+    - `variables`: those to analyse. By default all the fields that differ between members. Points
+      that are NaN in any member stay as they are.
+    - `bounds`: `(low, high)` by variable, with None for no limit.
+    - `periodic`: the axes that wrap round.
+    - `window`: observations count within this many seconds of the members' time, or with no time.
+    - `folder`: each file is copied there, with its analysis in place of its values.
+
+    The result is as from `assimilate`, without the time axis.
     """
     variables = [variables] if isinstance(variables, str) else variables
     files = [] if isinstance(members, xr.Dataset) else find_files(members)
@@ -122,8 +128,7 @@ class Members(Dynamics):
     def __init__(
         self, members: xr.Dataset, bounds: Mapping[str, Sequence[float]], periodic: Sequence[str]
     ) -> None:
-        axes = {str(dim): members[dim] for dim in members.dims if dim != "member"}
-        self.grid = Grid(periodic, **axes)
+        self.grid = Grid.of(members, [str(d) for d in members.dims if d != "member"], periodic)
         self.variables = {
             str(name): Variable(
                 str(field.attrs.get("long_name", name)),

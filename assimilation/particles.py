@@ -7,9 +7,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from mizzle.assimilation.algebra import largest
 from mizzle.assimilation.method import MAX_MEMBERS, Method, Problem, Update
 from mizzle.assimilation.noise import standard_normals
+from mizzle.kalman import largest
 
 # Weights that rest on fewer particles than this give no usable covariance.
 _FEWEST_FOR_COVARIANCE = 2.0

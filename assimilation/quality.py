@@ -5,10 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from mizzle.assimilation.algebra import largest
-from mizzle.assimilation.inflation import Moments
 from mizzle.assimilation.noise import standard_normals
 from mizzle.assimilation.system import System
+from mizzle.kalman import largest, moments
 
 # How far the check gives way when the fault seems to lie with the forecast.
 MOST_LENIENCY = 10.0
@@ -32,7 +31,7 @@ def background_check(
     furthest = largest(distances)
     if furthest <= threshold and furthest < math.inf:
         return None
-    surprises = distances * (1 + Moments(predicted * precision).variance).rsqrt()
+    surprises = distances * (1 + moments(predicted * precision).variance).rsqrt()
     offered = surprises[precision > 0]
     if len(offered) >= _FEWEST_FOR_A_MEDIAN:
         typical = float(offered.nanmedian()) / _MEDIAN_OF_ABSOLUTE_NORMAL

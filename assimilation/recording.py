@@ -1,5 +1,6 @@
 """Turning cycles into a result. Small ones are dealt with many at a time."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,16 +15,24 @@ from mizzle.assimilation.cycling import Record
 from mizzle.assimilation.forecasting import Forecaster
 from mizzle.assimilation.storing import Plan, Store
 from mizzle.assimilation.system import System
-from mizzle.assimilation.verification import in_chunks, moments, stacked
+from mizzle.assimilation.verification import in_chunks, stacked
 from mizzle.execution.random import Key
+from mizzle.kalman import moments
 from mizzle.scores import crps_ensemble, rank_of_truth
 
 STAGES = ("forecast", "analysis")
+_by_cycle = functools.partial(moments, dim=1)
+
+
+def grid_labels(system: System) -> dict[str, xr.Variable]:
+    """The axes, and any other coordinates such as a latitude at each point."""
+    grid = system.dynamics.grid
+    return {dim: axis.variable for dim, axis in grid.coords.items()} | grid.labels
 
 
 def field_plan(system: System, time: xr.Variable, members: int, keep_members: bool) -> Plan:
     """The mean, spread and perhaps members of each field. One member stands for a single run."""
-    coords = {dim: axis.variable for dim, axis in system.dynamics.grid.coords.items()}
+    coords = grid_labels(system)
     variables: dict[str, tuple[tuple[str, ...], Mapping[str, str]]] = {}
     for name, field in system.declared.items():
         variables[name] = (("time", *field.dims), field.attrs)
@@ -108,7 +117,7 @@ class Recorder:
         return stacked([*map(self.system.everything, ensembles, times)])
 
     def _write(self, group: str, members: Tensor, first: int) -> tuple[Tensor, Tensor]:
-        mean, variance = in_chunks(moments, members)
+        mean, variance = in_chunks(_by_cycle, members)
         kept = {"": mean, "_spread": variance.sqrt()}
         for suffix, rows in (kept | {"_members": members} if self.keep_members else kept).items():
             values = rows.cpu().numpy()
@@ -151,7 +160,7 @@ class Recorder:
 
         def seen(members: Tensor) -> list[Tensor]:
             predicted = network.predict(self.system.unpack(members.flatten(0, 1), network.names))
-            return in_chunks(moments, predicted.reshape(*members.shape[:2], -1))
+            return in_chunks(_by_cycle, predicted.reshape(*members.shape[:2], -1))
 
         (before, _), (after, left) = (seen(ensembles[stage]) for stage in STAGES)
         tables, ranks = verification.innovation_scores(records, after - before, left, generator)

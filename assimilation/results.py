@@ -1,4 +1,4 @@
-"""The diagnostic groups of a result, the test for divergence, and the summary."""
+"""The diagnostic groups of a result, and the test for divergence."""
 
 import numpy as np
 import pandas as pd
@@ -7,10 +7,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mizzle.assimilation.geometry import Floats
-from mizzle.assimilation.recording import Recorder
+from mizzle.assimilation.recording import Recorder, grid_labels
 from mizzle.assimilation.system import System
 from mizzle.assimilation.verification import COUNTS, INNOVATIONS, LEADS, Leads
-from mizzle.errors import DataError, SettingsError
 
 DROPPED = {
     "missing": "values that were NaN or a code for missing, or had no error",
@@ -93,7 +92,7 @@ def ensemble_group(system: System, members: Tensor, time: xr.Variable) -> xr.Dat
             for name, field in system.declared.items()
             if name in system.carried
         },
-        {"time": time, **{d: axis.variable for d, axis in system.dynamics.grid.coords.items()}},
+        {"time": time, **grid_labels(system)},
     )
 
 
@@ -147,24 +146,3 @@ def _diverged(recorder: Recorder) -> NDArray[np.bool_]:
 def _trailing(values: Floats, length: int) -> Floats:
     """Each value plus those before it, `length` in all."""
     return pd.Series(values).rolling(length, min_periods=1).sum().to_numpy()
-
-
-def summary(result: xr.DataTree, skip: int = 0) -> pd.DataFrame:
-    """Total counts and time-mean scores after the first `skip` cycles, a column for each field."""
-    if not isinstance(result, xr.DataTree) or not {"diagnostics", "observations"} <= set(result):
-        raise DataError("summary takes the result of assimilate.")
-    cycles = result["diagnostics"]["time"].size
-    if not 0 <= skip < cycles:
-        raise SettingsError(f"There are {cycles:,} cycles, so {skip!r} cannot be skipped.")
-    rows: dict[str, pd.Series[float]] = {}
-    for group in ("diagnostics", "observations", "leads"):
-        for name, table in result[group].data_vars.items() if group in result else ():
-            if "rank" in table.dims or not {"variable", "source"} & set(table.dims):
-                continue
-            later = table[skip:] if "time" in table.dims else table.expand_dims("time")
-            value = later.sum("time") if table.dtype.kind == "i" else later.mean("time")
-            if "lead" in value.dims:
-                rows |= {f"{name} at lead {int(v['lead'])}": v.to_series() for v in value}
-            else:
-                rows[str(name)] = value.to_series()
-    return pd.DataFrame(rows).T.dropna(how="all")

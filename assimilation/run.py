@@ -132,10 +132,8 @@ class Run:
         for _ in range(_ITERATIVE_STRETCH_CYCLES if iterative else _STRETCH_CYCLES):
             state, record = self.cycler.step(state, chance)
             if record is not None:
-                self.latest, room = (
-                    record.launch,
-                    room - record.forecast.numel() - record.predicted.numel(),
-                )
+                self.latest = record.launch
+                room -= record.forecast.numel() + record.predicted.numel()
                 records.append(record)
                 if self.leads.leads:
                     self.leads.add(state.index - 1, record)

@@ -114,7 +114,9 @@ class Schedule:
         )
         self._firsts = [np.searchsorted(s.stamps, self._limits).tolist() for s in sources]
         self._any_withheld = any(source.withholds for source in sources)
-        self._known: dict[Any, tuple[Network, list[Stop]]] = {}
+        # Apart, so that the same places at other times need no new search for neighbours.
+        self._networks: dict[Any, Network] = {}
+        self._known_stops: dict[Any, list[Stop]] = {}
 
     def __len__(self) -> int:
         return len(self.times)
@@ -145,20 +147,25 @@ class Schedule:
         start, end = self.edges[cycle : cycle + 2]
         stamps = [source.stamps[own] for source, own in zip(self.sources, rows, strict=True)]
         early = any(len(own) and own[0] < end - self.slack for own in stamps)
-        shares = [np.round((own - start) / (end - start), 12) for own in stamps] if early else []
-        key = (
-            *(source.pattern(records) for source, records in pairs),
-            *(own.tobytes() for own in shares),
-        )
-        if (layout := self._known.pop(key, None)) is None:
+        patterns = tuple(source.pattern(records) for source, records in pairs)
+        if (network := self._networks.pop(patterns, None)) is None:
             sites = [source.sites_of(records) for source, records in pairs]
             network = Network([source.instrument for source in self.sources], sites)
-            each = [own.repeat(s.per_stamp) for own, s in zip(shares, self.sources, strict=False)]
-            layout = network, self._stops(network, each, end - start) if early else []
-            if len(self._known) >= self._kept:
-                del self._known[next(iter(self._known))]
-        self._known[key] = layout
-        return layout
+        self._keep(self._networks, patterns, network)
+        if not early:
+            return network, []
+        shares = [np.round((own - start) / (end - start), 12) for own in stamps]
+        key = (patterns, *(own.tobytes() for own in shares))
+        if (stops := self._known_stops.pop(key, None)) is None:
+            each = [own.repeat(s.per_stamp) for own, s in zip(shares, self.sources, strict=True)]
+            stops = self._stops(network, each, end - start)
+        self._keep(self._known_stops, key, stops)
+        return network, stops
+
+    def _keep(self, recent: dict[Any, T], key: Any, value: T) -> None:
+        recent[key] = value
+        if len(recent) > self._kept:
+            del recent[next(iter(recent))]
 
     def _stops(self, network: Network, each: list[Floats], length: float) -> list[Stop]:
         shares, slack = np.concatenate(each), self.slack / length

@@ -22,7 +22,9 @@ class IEnKS(EnsembleKalman):
 
     name: ClassVar[str] = "ienks"
 
+    # In cycles.
     window: int = Field(default=1, ge=1)
+    # The most Gauss-Newton steps in a cycle.
     iterations: int = Field(default=10, ge=1)
     tolerance: float = Field(default=0.01, ge=0)
 

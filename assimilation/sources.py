@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -154,8 +155,11 @@ class _Reader:
         self.data, self.layout, self.inside = observed.data, layout, instrument.inside
         self.owner = f"Observed {observed.name!r}"
         stated = str(self.data.attrs.get("units") or "")
-        # A model without units carries a field in any.
-        self.units = stated if instrument.units in (None, "1") else str(instrument.units)
+        variable = instrument.variable
+        self.units = stated if variable is None else variable.units_for(stated)
+        self.relative = is_difference(self.data.name, self.data.attrs) or is_difference(
+            "", {} if variable is None else variable.attrs
+        )
         self.stated = self.error_units = stated or self.units
         error, share = observed.error, observed.withhold
         if isinstance(error, xr.DataArray):
@@ -179,8 +183,7 @@ class _Reader:
                 f"{owner} has an error of {np.where(missing, 0.0, errors).min():g}. An error must "
                 "be positive, as no filter can fit a value exactly. Give a small one."
             )
-        relative = is_difference(data.name, data.attrs)
-        values = convert(values, self.stated, self.units, owner, difference=relative)
+        values = convert(values, self.stated, self.units, owner, difference=self.relative)
         errors = convert(errors, self.error_units, self.units, owner, difference=True)
         usable = ~missing & self.inside
         return _Table(
@@ -196,11 +199,8 @@ class _Reader:
         layout = self.layout
         sizes = layout.columns if layout.shape[1] >= _FEWEST_PLACES_TO_WITHHOLD else layout.sizes
         # Sources of one shape, such as u and v, lose the same places.
-        count, generator = (
-            int(np.prod([*sizes.values()])),
-            key.generator(cpu := torch.device("cpu")),
-        )
-        order = torch.randperm(count, generator=generator, device=cpu).numpy()
+        count, cpu = math.prod(sizes.values()), torch.device("cpu")
+        order = torch.randperm(count, generator=key.generator(cpu), device=cpu).numpy()
         return xr.Variable(tuple(sizes), (order < round(share * count)).reshape([*sizes.values()]))
 
     def _matched(self, array: xr.DataArray, what: str) -> xr.Variable:

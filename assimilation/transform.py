@@ -7,7 +7,6 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from mizzle.assimilation.algebra import evidence, kalman_update
 from mizzle.assimilation.domains import Domains, Region
 from mizzle.assimilation.forecasting import Forecaster
 from mizzle.assimilation.geometry import Length, Space
@@ -16,20 +15,20 @@ from mizzle.assimilation.method import EnsembleKalman, Problem, Update
 from mizzle.assimilation.noise import standard_normals
 from mizzle.errors import SettingsError
 from mizzle.execution.workers import Workers
+from mizzle.kalman import evidence, kalman_update
 
 
 class Localisable(EnsembleKalman):
-    """A filter that can taper each observation's influence with distance.
-
-    `half_width` is Gaspari and Cohn's. "auto" suits it to the number of members, and does without
-    where they outnumber the variables.
-    """
+    """A filter that can taper each observation's influence with distance."""
 
     has_likelihood: ClassVar[bool] = True
 
+    # Gaspari and Cohn's, in the grid's units or as text such as "500 km". None is no localisation.
+    # "auto" suits it to the number of members, and does without if they outnumber the variables.
     half_width: Length | None = None
     # The half-width along the vertical axis.
     vertical: Length | None = None
+    # Analyse every so many points, and blend between them. By default 1, or more on a large plane.
     stride: int | None = Field(default=None, ge=1)
 
     @model_validator(mode="after")

@@ -1,7 +1,7 @@
 """Twin experiments: a run of the model stands for the truth, and is observed with errors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -31,6 +31,7 @@ class Twin(Settings):
     """
 
     cycles: int | None = Field(default=None, ge=1)
+    # In the model's units of time. By default one step.
     interval: float | None = Field(default=None, gt=0, lt=math.inf)
     stride: int = Field(default=1, ge=1)
     network: SkipValidation[Observations | None] = Field(default=None, exclude=True)
@@ -67,7 +68,7 @@ class Twin(Settings):
                 f"The truth of {cycles:,} cycles would take {size / 2**30:,.1f} GiB; the limit is "
                 f"{MAX_RESULT_BYTES // 2**30} GiB."
             )
-        names = list(error if isinstance(error, dict) else dynamics.variables)
+        names = list(error if isinstance(error, Mapping) else dynamics.variables)
         dynamics.check_names(names, dynamics.fields, "variable")
         start = xr.DataArray(0.0) if start is None else start
         clock = Clock(start, dynamics.time_units)
@@ -112,7 +113,7 @@ def run_truth(forecaster: Forecaster, system: System, start: Tensor, key: Key) -
         values.add_(standard_normals((len(values),), generator) / precision)
         precision.masked_fill_(~values.isfinite(), 0.0)
         values.nan_to_num_(0.0, 0.0, 0.0)
-    constants: Sequence[str] = [name for name in wanted.estimated if name in system.params]
+    constants = [name for name in wanted.estimated if name in system.params]
     return {
         **{name: rows[:, system.columns[name]] for name in shared},
         **{name: system.params[name].expand(len(rows), 1) for name in constants},

@@ -64,6 +64,7 @@ class Var3D(Method):
     covariance: Noise | xr.Dataset | np.ndarray | None = None
     # 1, or 0.02 of the free run's covariance.
     scale: float | None = Field(default=None, gt=0, lt=math.inf)
+    # The most gradients in a cycle.
     iterations: int = Field(default=100, ge=1)
     # Iterations stop once the gradient is this share of its first size.
     tolerance: float = Field(default=0.03, ge=0, lt=1)

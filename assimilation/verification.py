@@ -10,6 +10,7 @@ from torch import Tensor
 from mizzle.assimilation.cycling import Record
 from mizzle.assimilation.forecasting import Forecaster, predict
 from mizzle.assimilation.noise import standard_normals
+from mizzle.kalman import moments
 from mizzle.scores import crps_ensemble, rank_of_truth
 
 _CHUNK = 2**18
@@ -51,11 +52,6 @@ def in_chunks(function: Callable[..., Sequence[Tensor]], *arrays: Tensor) -> lis
     return [torch.cat(part, -1) for part in zip(*parts, strict=True)]
 
 
-def moments(members: Tensor) -> tuple[Tensor, Tensor]:
-    mean = members.mean(1, keepdim=True)
-    return mean[:, 0], (members - mean).square_().sum(1) / (members.shape[1] - 1)
-
-
 def histogram(ranks: Tensor, members: int) -> "np.typing.NDArray[np.int64]":
     return ranks.flatten().bincount(minlength=members + 1).cpu().numpy()
 
@@ -80,7 +76,8 @@ def innovation_scores(
     def against(predicted: Tensor, values: Tensor, errors: Tensor) -> tuple[Tensor, ...]:
         noise = standard_normals(tuple(predicted.shape), generator)
         noisy = torch.addcmul(predicted, noise, errors[:, None])
-        return *moments(predicted), crps_ensemble(noisy, values, 1), rank_of_truth(noisy, values, 1)
+        scores = crps_ensemble(noisy, values, 1), rank_of_truth(noisy, values, 1)
+        return *moments(predicted, 1), *scores
 
     predicted = stacked([record.predicted for record in records])
     mean, variance, crps, ranks = in_chunks(against, predicted, values, errors)

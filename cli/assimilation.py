@@ -18,6 +18,7 @@ from mizzle.assimilation.member_files import at_one_time, read_members
 from mizzle.assimilation.observed import described, with_errors
 from mizzle.assimilation.storing import discard_unless_saved
 from mizzle.assimilation.timing import Clock, time_of
+from mizzle.cli.ensembles import require_unused
 from mizzle.cli.observations import ObservationsTable
 from mizzle.cli.priors import read_priors
 from mizzle.cli.runfile import BaseRunFile, ModelTable
@@ -118,8 +119,7 @@ def run(
         raise SettingsError("The run file needs either a [model] to cycle or [members] to analyse.")
     run_file.observations.check_output(output)
     for inputs in (run_file.initial.files, run_file.members and run_file.members.files):
-        if inputs and check_writable(output) in [file.resolve() for file in find_files(inputs)]:
-            raise SettingsError(f"The output {output} is also an input. Choose another name.")
+        require_unused(output, find_files(inputs) if inputs else [])
     options = {
         "method": parse_method(table.method, table.model_extra or {}),
         "attrs": {"run_file": run_file.model_dump_json()},
@@ -263,4 +263,4 @@ def _report(result: xr.DataTree, skip: int, output: Path) -> None:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if value == round(value) else f"{value:.4g}"
+    return f"{value:,.0f}" if float(value).is_integer() else f"{value:.4g}"

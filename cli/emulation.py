@@ -2,10 +2,11 @@
 
 import functools
 import inspect
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-import numpy as np
 from pydantic import ConfigDict, Field, StrictInt
 
 import mizzle as mz
@@ -18,19 +19,22 @@ from mizzle.cli.simulation import SimulationTable
 from mizzle.cli.statistics import StatisticsTable
 from mizzle.cli.user_code import bind, find_function
 from mizzle.dynamics.base import Dynamics
-from mizzle.emulators.designs import (
-    Simulation,
-    latin_hypercube,
-    require_simulator,
-    run_design,
-    sobol_design,
-)
-from mizzle.emulators.fitting import fit_emulator
+from mizzle.emulators.designs import latin_hypercube, sobol_design
+from mizzle.emulators.emulator import Emulator
+from mizzle.emulators.fitting import fit_emulator, fit_runs, read_ensemble
+from mizzle.emulators.simulators import Simulation, make_runs, require_simulator
 from mizzle.emulators.storage import to_tree
+from mizzle.emulators.tasks import beside, running
 from mizzle.emulators.validation import validate
 from mizzle.errors import SettingsError
+from mizzle.execution.digest import digest
+from mizzle.execution.random import Key
 from mizzle.execution.simulators import Simulator
+from mizzle.models.outside.function_digest import function_digest
 from mizzle.settings import Settings
+
+# A function's runs are made in this many batches, each of which a checkpoint can keep.
+_BATCHES, _RUNS_A_THREAD = 10, 4
 
 
 class DesignTable(Settings):
@@ -93,17 +97,15 @@ def run(run_file: RunFile, output: Path, **how: Any) -> None:
         files = run_file.observations.files or run_file.ensemble.files
         ensemble = run_file.ensemble.model_copy(update={"files": files})
         require_unused(output, ensemble.paths)
-        design, runs = ensemble.read()
+        emulator = fit_emulator(*ensemble.read(), options, **how)
     else:
-        design, runs = _make_runs(
-            run_file, output.with_name(f"{output.stem}_runs.nc"), how.get("client")
-        )
-    emulator = fit_emulator(design, runs, options, **how)
+        emulator = _of_new_runs(run_file, output.with_name(f"{output.stem}_runs.nc"), how)
     tree = to_tree(emulator)
     tree.attrs["run_file"] = run_file.model_dump_json()
     mz.save(tree, output)
     if emulator.regression is not None:
-        validation = validate(emulator, folds=checks.folds)
+        with beside(how.get("checkpoint"), "folds") as checkpoint:
+            validation = validate(emulator, folds=checks.folds, **how | {"checkpoint": checkpoint})
         way = f"in {checks.folds} folds" if checks.folds else "one at a time"
         print(f"Runs left out {way}; coverage is of 95% intervals.\n{validation}")
         if checks.plot:
@@ -114,52 +116,53 @@ def run(run_file: RunFile, output: Path, **how: Any) -> None:
     )
 
 
-def _make_runs(run_file: RunFile, path: Path, client: Any) -> tuple[Any, Any]:
-    """They are saved before the fit, since they may have taken days."""
+def _of_new_runs(run_file: RunFile, path: Path, how: dict[str, Any]) -> Emulator:
+    """The runs are saved at `path` before the fit, since they may have taken days."""
     run_file.observations.check_output(path)
-    simulator, priors, units = _simulator(run_file)
-    settings = run_file.design
+    assert run_file.model is not None
+    code, settings = find_function(run_file.model.name), run_file.design
+    simulator, priors = _simulator(run_file, run_file.model, code)
     make = sobol_design if settings.method == "sobol" else latin_hypercube
-    design = make(priors, settings.runs, seed=settings.seed)
-    design.attrs["units"] = {name: units[name] for name in design if name in units}
-    runs = run_design(simulator, design.assign(**run_file.parameters), client)
-    mz.save(runs.assign_attrs(run_file=run_file.model_dump_json()), path)
-    print(f"Wrote {path}.", flush=True)
-    return design, runs
+    design, batch = make(priors, settings.runs, seed=settings.seed), None
+    if isinstance(simulator, mz.models.FunctionSimulator) and simulator.folder is None:
+        client = how.get("client")
+        threads = simulator.workers if client is None else sum(client.nthreads().values())
+        batch = max(math.ceil(len(design) / _BATCHES), _RUNS_A_THREAD * threads)
+
+    def identify() -> dict[str, str]:
+        given = run_file.model_dump(exclude={"output", "validation"})
+        data = run_file.observations.open() if run_file.observations.files else None
+        return {"settings": digest(given), "data": digest(data), "code": function_digest(code)}
+
+    with running(identify, **how) as tasks:
+        every = design.assign(**run_file.parameters)
+        runs = make_runs(simulator, every, tasks, Key(settings.seed), batch)
+        mz.save(runs.assign_attrs(run_file=run_file.model_dump_json()), path)
+        print(f"Wrote {path}.", flush=True)
+        return fit_runs(*read_ensemble(design, runs, run_file.emulator.options()), tasks)
 
 
-def _simulator(run_file: RunFile) -> tuple[Simulator, dict[str, Any], dict[str, str]]:
-    """Also the priors, and any units that the parameters declare."""
-    table, priors = run_file.model, read_priors(run_file.priors)
-    assert table is not None
+def _simulator(
+    run_file: RunFile, table: ModelTable, code: Callable[..., Any]
+) -> tuple[Simulator, dict[str, Any]]:
+    """Also the priors."""
+    priors = read_priors(run_file.priors)
     for name in priors.keys() & run_file.parameters.keys():
         raise SettingsError(f"{name!r} has both a prior and a value under [parameters].")
-    function = find_function(table.name)
-    takes = inspect.signature(function).parameters
-    if inspect.isfunction(function) and priors.keys() & takes.keys():
-        return (
-            mz.models.FunctionSimulator(functools.partial(function, **table.arguments)),
-            priors,
-            {},
-        )
+    if inspect.isfunction(code) and priors.keys() & inspect.signature(code).parameters.keys():
+        return mz.models.FunctionSimulator(functools.partial(code, **table.arguments)), priors
     observations = run_file.observations.open() if run_file.observations.files else None
-    built = bind(function, table, observations=observations)()
+    built = bind(code, table, observations=observations)()
     if not isinstance(built, Dynamics):
-        return require_simulator(built), priors, {}
-    units = {name: parameter.units for name, parameter in built.parameters.items()}
-    declared = {n: p.prior for n, p in built.parameters.items() if n not in run_file.parameters}
+        return require_simulator(built), priors
     if run_file.statistics is not None:
         model = run_file.statistics.model(built, run_file.observations.open(), run_file.parameters)
-        return model, {**model.priors, **priors}, units
+        return model, {**model.priors, **priors}
     if (settings := run_file.simulation) is None:
         raise SettingsError(
             f"{table.name} steps in time, so it needs [simulation] or [statistics]."
         )
-    others = settings.model_dump(exclude={"start", "duration", "every", "variables"})
-    others["seed"] = run_file.design.seed if settings.seed is None else settings.seed
-    times = settings.start + np.arange(0, settings.duration * (1 + 1e-9), settings.every)
-    return (
-        Simulation(built, times, settings.variables, options=others),
-        {**declared, **priors},
-        units,
-    )
+    options = settings.model_dump(exclude={"start", "duration", "every", "variables"})
+    options["seed"] = run_file.design.seed if settings.seed is None else settings.seed
+    declared = {n: p.prior for n, p in built.parameters.items() if n not in run_file.parameters}
+    return Simulation(built, settings.times, settings.variables, options=options), declared | priors

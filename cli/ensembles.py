@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import ConfigDict, Field, StrictInt, field_validator
+from pydantic import ConfigDict, StrictInt, field_validator
 
 from mizzle.cli.observations import ObservationsTable
 from mizzle.errors import SettingsError
@@ -56,7 +56,7 @@ class EmulatorTable(Settings):
     noise: float | dict[str, float] | None = None
     warp: bool = True
     rank: StrictInt | None = None
-    inducing: StrictInt = Field(default=2000)
+    inducing: StrictInt = 2000
     device: str = "cpu"
 
     def options(self) -> "Options":

@@ -1,5 +1,4 @@
 from .calibration import Calibration as Calibration
-from .designs import Simulation as Simulation
 from .designs import latin_hypercube as latin_hypercube
 from .designs import sobol_design as sobol_design
 from .emulator import ExtrapolationWarning as ExtrapolationWarning
@@ -12,6 +11,7 @@ from .kernels import SquaredExponential as SquaredExponential
 from .sensitivity import main_effects as main_effects
 from .sensitivity import sobol_indices as sobol_indices
 from .sequential import calibrate_emulate_sample as calibrate_emulate_sample
+from .simulators import Simulation as Simulation
 from .uncertainty import Error as Error
 from .validation import Validation as Validation
 from .validation import validate as validate

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from mizzle.emulators.tables import as_numbers
 from mizzle.errors import DataError
 from mizzle.io.roles import role_of
-from mizzle.io.units import convert
+from mizzle.io.units import in_units_of
 from mizzle.program.labels import Axes
 
 
@@ -22,13 +22,13 @@ def is_longitude(coordinate: xr.DataArray) -> bool:
     return role_of(coordinate.name, coordinate.attrs) == "longitude"
 
 
-def in_units_of(given: Any, frame: xr.DataArray, what: str, *, difference: bool = False) -> Any:
+def in_units_like(given: Any, frame: xr.DataArray, what: str, *, difference: bool = False) -> Any:
     """`given` converted to the units of `frame`, where both have some."""
     ours, theirs = frame.attrs.get("units"), getattr(given, "attrs", {}).get("units")
     if not isinstance(given, xr.DataArray) or not ours or not theirs or ours == theirs:
         return given
-    values = as_numbers(given.to_numpy(), what)
-    return given.copy(data=convert(values, str(theirs), str(ours), what, difference=difference))
+    like = {"units_metadata": "difference"} if difference else frame.attrs
+    return in_units_of(given, str(ours), what, like)
 
 
 def _same_turn(given: xr.DataArray, frame: xr.DataArray) -> xr.DataArray:
@@ -90,7 +90,6 @@ def spread_over(
             f"{what} has the dimensions {given.dims}, and the output has {frame.dims}. Rename "
             "them, or relate the two with an observation operator."
         )
-    given = _same_turn(given, frame)
     axes = Axes()
     axes.declare({d: frame[d] if d in frame.indexes else frame.sizes[d] for d in dims}, what)
     values = axes.align(given, dims, what, gaps=True)

@@ -1,4 +1,4 @@
-"""Calibration through an emulator, and the choice of the runs that would sharpen it."""
+"""Calibration through an emulator."""
 
 import logging
 import math
@@ -12,20 +12,26 @@ import xarray as xr
 from torch import Tensor
 
 import mizzle
+from mizzle.emulators.blocks import spread_rows
 from mizzle.emulators.comparison import Reduced, standardise
 from mizzle.emulators.designs import require_count
 from mizzle.emulators.distribution import Emulated, Likelihood
 from mizzle.emulators.emulator import fitted
-from mizzle.emulators.learning import spread_rows
-from mizzle.emulators.observed import compare, facing, read_observations
+from mizzle.emulators.ensemble import OUTPUT
+from mizzle.emulators.next_runs import most_helpful
+from mizzle.emulators.observed import compare, facing
+from mizzle.emulators.outputs import STACK
 from mizzle.emulators.priors import GivenPriors, Priors
 from mizzle.emulators.tables import frame_of
 from mizzle.emulators.warping import evening_bends
 from mizzle.errors import ConvergenceWarning, DataError, listing
-from mizzle.execution.tensors import PLACEMENT, as_tensor
+from mizzle.execution.random import Key
+from mizzle.execution.tensors import PLACEMENT, Placement, as_tensor
 from mizzle.program.primitives import deterministic, sample
 
 SITE = "observations"
+# Draws that a fit keeps of what would be observed, and the most numbers in those.
+_PREDICTIONS, _MOST_PREDICTED = 256, 2**20
 # Misfits this many times their stated size, on top of chance, mean that an error is missing.
 _TOLERABLE_MISFIT = 2.0
 
@@ -35,11 +41,15 @@ logger = logging.getLogger(__name__)
 class Calibration:
     """A model for `mz.infer` in which `observations` are what the emulated simulator would give.
 
-    Observations are matched to outputs by name and by label. A parameter with no entry in `priors`
-    is uniform over the range of the runs. `error` and `discrepancy` are each a standard deviation,
-    a covariance matrix or an `Error`, or a mapping from outputs' names to those. `operators` maps
-    an output's name to an observation operator; without one, observations on another grid get
-    `to_observations`.
+    - `emulator`: a fitted `GaussianProcess`.
+    - `observations`: a mapping, Dataset or Series by the outputs' names, or an array for one
+      output. They are matched by label, their units are converted, and NaN is missing.
+    - `priors`: by name, a distribution, `(low, high)`, or a number to hold the parameter at. A
+      parameter with none is uniform over the range of the runs.
+    - `error`, `discrepancy`: the observations' error, and the simulator's distance from the world.
+      Each is a standard deviation, a covariance matrix or an `Error`, or a mapping of those.
+    - `operators`: an observation operator for each output that needs one. Without it, observations
+      on another grid get `to_observations`.
     """
 
     def __init__(
@@ -52,7 +62,8 @@ class Calibration:
         discrepancy: Any = None,
         operators: Mapping[str, Callable[..., Any]] | None = None,
     ) -> None:
-        self.emulator = facing(fitted(emulator), observations, operators)
+        self.fitted = fitted(emulator)
+        self.emulator = facing(self.fitted, observations, operators)
         self.priors = Priors.of(priors, self.emulator.inputs)
         self._given = observations, error, discrepancy
         self._placed: dict[torch.device, tuple[Likelihood, Tensor]] = {}
@@ -88,7 +99,10 @@ class Calibration:
         sample(SITE, prediction, observed.view(prediction.event_shape))
 
     def infer(self, method: Any = "auto", **options: Any) -> xr.DataTree:
-        """`mz.infer`, with checks that the runs cover the answer and that the errors can hold."""
+        """`mz.infer` with `method` and `options`, and two further checks on the fit.
+
+        They are that the runs cover the posterior, and that the errors can explain the misfit.
+        """
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             fit: xr.DataTree = mizzle.infer(
                 self, method, **{"device": self.emulator.device, **options}
@@ -96,24 +110,62 @@ class Calibration:
         misfit, doubts = self._check(fit)
         problems = "\n".join([*filter(None, [fit.attrs["problems"]]), *doubts])
         fit.attrs.update(problems=problems, converged=int(not problems), misfit=misfit)
-        observed = read_observations(self.emulator, self._given[0])
-        arrays = {o.name: o.label(values, frame_of({})) for o, values in observed.items()}
-        fit["observed_data"] = xr.Dataset({n.replace("/", "_"): a for n, a in arrays.items()})
+        for group in {"posterior", "prior"} & fit.children.keys():
+            draws = fit[group].to_dataset()
+            fit[group] = draws[self.emulator.inputs.in_order(map(str, draws))]
+        fit["observed_data"] = self._by_output(self.observed, frame_of({}))
+        if options.get("predictive", True):
+            fit["posterior_predictive"] = self._predictions(fit)
         if problems:
             warnings.warn(f"This fit should not be trusted.\n{problems}", ConvergenceWarning, 2)
         return fit
 
-    def _draws(self, fit: xr.DataTree, most: int) -> tuple[dict[str, Tensor], Reduced]:
-        """Some different draws of the parameters, and the observations at the typical errors."""
+    def _by_output(self, cells: Tensor, leading: xr.DataArray) -> xr.Dataset:
+        """`cells` has those of the observed outputs end to end, on its last axis."""
+        arrays: dict[Any, xr.DataArray] = {}
+        parts = self.likelihood.parts
+        for part, own in zip(parts, cells.split(self.likelihood.sizes, -1), strict=True):
+            names = (
+                part.output.frame[OUTPUT].data if part.output.name == STACK else [part.output.name]
+            )
+            for name, values in zip(names, own.chunk(len(names), -1), strict=True):
+                # A slash would be taken for a group of the fit.
+                arrays[name.replace("/", "_")] = self.emulator.output(name).label(values, leading)
+        return xr.Dataset(arrays)
+
+    @torch.no_grad()
+    def _predictions(self, fit: xr.DataTree) -> xr.Dataset:
+        """What would be observed at some of the draws. Each cell has its own noise."""
+        rows = self._rows(fit)
+        count = max(1, min(_PREDICTIONS, _MOST_PREDICTED // len(self.observed)))
+        draws = self._named(rows[torch.arange(count, device=rows.device) * len(rows) // count])
+        factors = [draws[name][:, None] for name in self.factors]
+        with Placement(device=rows.device).active():
+            at_draws = Emulated(self.likelihood, self.emulator.inputs.unit_of(draws), factors)
+            mean, variance = (x.reshape(count, -1) for x in (at_draws.mean, at_draws.variance))
+        generator = Key(int(fit.attrs["seed"])).child("predictions").generator(rows.device)
+        noise = torch.empty_like(mean).normal_(generator=generator)
+        labels = {"chain": [0], "draw": range(count)}
+        frame = frame_of({"chain": 1, "draw": count}, labels)
+        return self._by_output(mean + noise * variance.sqrt(), frame)
+
+    def _rows(self, fit: xr.DataTree) -> Tensor:
+        """A row for each draw: the unknown parameters, and then the errors' factors."""
         posterior, names = fit["posterior"], [*self.priors.unknown, *self.factors]
         if lacking := [name for name in names if name not in posterior]:
             raise DataError(f"This fit is of another model: it has no {listing(lacking)}.")
         columns = [self.observed.new_tensor(posterior[name].to_numpy()).flatten() for name in names]
-        rows = torch.stack(columns, 1).unique(dim=0)
-        draws = dict(zip(names, rows[spread_rows(len(rows), most, rows.device)].T, strict=True))
+        return torch.stack(columns, 1)
+
+    def _named(self, rows: Tensor) -> dict[str, Tensor]:
+        fixed = {name: torch.full_like(rows[:, 0], v) for name, v in self.priors.fixed.items()}
+        return dict(zip([*self.priors.unknown, *self.factors], rows.T, strict=True)) | fixed
+
+    def _draws(self, fit: xr.DataTree, most: int) -> tuple[dict[str, Tensor], Reduced]:
+        """Some different draws of the parameters, and the observations at the typical errors."""
+        rows = self._rows(fit).unique(dim=0)
+        draws = self._named(rows[spread_rows(len(rows), most, rows.device)])
         factors = [draws.pop(name).median() for name in self.factors]
-        first = next(iter(draws.values()))
-        draws |= {name: torch.full_like(first, v) for name, v in self.priors.fixed.items()}
         return draws, self.likelihood.reduce(self.observed, self.observed.isfinite(), factors)
 
     @torch.no_grad()
@@ -157,28 +209,10 @@ class Calibration:
 
         Each output counts by how much its error blurs the comparison with the observations.
         """
-        require_count(runs, 2**18)
+        require_count(runs)
         draws, reduced = self._draws(fit, max(400, 3 * runs))
-        likelihood, predictor = self.likelihood, self.likelihood.predictor
         unit = self.emulator.inputs.unit_of(draws)
-        if len(unit) < runs or predictor is None:
+        if len(unit) < runs:
             raise DataError(f"The fit has {len(unit)} different draws, too few for {runs} runs.")
-        points = predictor.points(unit)
-        blocks = (predictor.posterior[i : i + 1] for i in range(len(predictor)))
-        covariance = torch.cat([block.between(points, points) for block in blocks])
-        noise = predictor.noise[:, None]
-        deviation = likelihood.moments(unit)[1].square().mean(0).sqrt()
-        wobble = reduced.design * deviation
-        total = wobble @ wobble.T + torch.eye(len(wobble), dtype=unit.dtype, device=unit.device)
-        share = (wobble * torch.linalg.solve(total, wobble)).sum(0)[:, None]
-        weight = share / (covariance.diagonal(0, 1, 2).clamp(min=0).mean(1, keepdim=True) + noise)
-        free, chosen = torch.ones_like(unit[:, 0], dtype=torch.bool), []
-        for _ in range(runs):
-            variance = covariance.diagonal(0, 1, 2).clamp(min=0) + noise + 1e-14
-            gain = (weight * torch.linalg.vector_norm(covariance, dim=2).square() / variance).sum(0)
-            best = gain.nan_to_num(0.0).where(free, -1.0).argmax()
-            row = (covariance[:, best] / variance[:, best, None].sqrt())[..., None]
-            covariance.baddbmm_(row, row.mT, alpha=-1)
-            free[best] = False
-            chosen.append(best)
-        return self.priors.tabulate({name: v[torch.stack(chosen)] for name, v in draws.items()})
+        chosen = most_helpful(self.likelihood, reduced, unit, runs)
+        return self.priors.tabulate({name: values[chosen] for name, values in draws.items()})

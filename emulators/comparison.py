@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mizzle.emulators.covariance import in_cache
+from mizzle.emulators.blocks import in_cache
 from mizzle.emulators.outputs import Output
 from mizzle.emulators.uncertainty import Spread
 from mizzle.errors import DataError
@@ -75,7 +75,9 @@ class Comparison:
     """An output with the errors that do not depend on the parameters."""
 
     output: Output
-    spreads: tuple[Spread, ...]
+    spreads: tuple[Spread, ...] = ()
+    # On the standard deviations of the output's Gaussian processes.
+    widening: float = 1.0
 
     @property
     def learned(self) -> Spread | None:
@@ -159,14 +161,19 @@ def joined(parts: list[Reduced]) -> Reduced:
     return Reduced(torch.cat(rows), torch.cat([part.value for part in parts]), rest, log_scale)
 
 
-def standardise(
-    reduced: Reduced, mean: Tensor, deviation: Tensor, root: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Independent standard misfits, and the log of how much the emulator's error widens them.
+def error_factor(reduced: Reduced, deviation: Tensor, root: Tensor) -> Tensor:
+    """The Cholesky factor of the covariance of `reduced.value`, with the emulator's error in it.
 
     `root` is a factor of the correlation between the columns' errors.
     """
     wobble = (reduced.design * deviation[..., None, :]) @ root
-    identity = torch.eye(len(reduced.design), dtype=mean.dtype, device=mean.device)
-    factor = cholesky(wobble @ wobble.mT + identity)
+    identity = torch.eye(len(reduced.design), dtype=root.dtype, device=root.device)
+    return cholesky(wobble @ wobble.mT + identity)
+
+
+def standardise(
+    reduced: Reduced, mean: Tensor, deviation: Tensor, root: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Independent standard misfits, and the log of how much the emulator's error widens them."""
+    factor = error_factor(reduced, deviation, root)
     return solve_lower(factor, reduced.value - mean @ reduced.design.T), log_diagonal(factor)

@@ -76,9 +76,3 @@ class Covariance:
 
 def total(parts: Iterable[Tensor]) -> Tensor:
     return functools.reduce(operator.add, parts)
-
-
-def in_cache(count: int, entries: int, device: torch.device) -> list[slice]:
-    """Blocks of `count` items, each with arrays of `entries` numbers, that run fastest."""
-    size = max(1, (2**17 if device.type == "cpu" else 2**26) // max(entries, 1))
-    return [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -46,6 +46,11 @@ class Likelihood:
         regression = self.emulator.regression
         return None if regression is None else regression.predictor[self.columns]
 
+    @cached_property
+    def widening(self) -> Tensor:
+        factors = [part.widening for part in self.parts for _ in range(len(part.output.columns))]
+        return self.root.new_tensor(factors)
+
     @property
     def sizes(self) -> list[int]:
         return [len(part.output.offset) for part in self.parts]
@@ -58,7 +63,7 @@ class Likelihood:
         """Of our columns, at points with any leading axes."""
         rows, shape = unit.reshape(-1, unit.shape[-1]), (*unit.shape[:-1], len(self.columns))
         mean, deviation = (rows[:, :0],) * 2 if self.predictor is None else self.predictor(rows)
-        return mean.reshape(shape), deviation.reshape(shape)
+        return mean.reshape(shape), deviation.reshape(shape) * self.widening
 
     def reduce(self, value: Tensor, present: Tensor, factors: Sequence[Tensor] = ()) -> Reduced:
         """`factors` are the values of the learned ones, in order."""
@@ -165,9 +170,7 @@ class Emulated(Distribution):
                 standard = normal(len(spread.scale))
                 if spread.correlation is not None:
                     known = torch.nonzero(part.output.offset.isfinite())[:, 0]
-                    unit_spread = type(spread)(
-                        torch.ones_like(part.output.offset), spread.correlation
-                    )
+                    unit_spread = replace(spread, scale=torch.ones_like(part.output.offset))
                     mixed = standard[..., known] @ factorise(unit_spread.matrix(known)).T
                     standard = standard.index_add(-1, known, mixed - standard[..., known])
                 cells = cells + multiplier * spread.scale * standard

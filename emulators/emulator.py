@@ -20,8 +20,9 @@ from mizzle.emulators.regression import Regression, moved
 from mizzle.emulators.tables import Table, frame_of
 from mizzle.errors import DataError, ModelError, SettingsError, choices, listing
 from mizzle.execution.random import Key
+from mizzle.program.tracing import MAX_RESULT_BYTES
 
-_MAX_BYTES, _MOST_JOINT_POINTS = 8 * 2**30, 10_000
+_MOST_JOINT_POINTS = 10_000
 
 
 class ExtrapolationWarning(UserWarning):
@@ -231,10 +232,10 @@ class Emulator:
 
     def _require_room(self, rows: int) -> None:
         needed = 8 * rows * sum(len(output.offset) for output in self.outputs)
-        if needed > _MAX_BYTES:
+        if needed > MAX_RESULT_BYTES:
             raise DataError(
                 f"The result would take {needed / 2**30:.0f} GiB, and the limit is "
-                f"{_MAX_BYTES // 2**30}. Ask for fewer points at a time."
+                f"{MAX_RESULT_BYTES // 2**30}. Ask for fewer points at a time."
             )
 
     def observed_by(self, operators: Mapping[str, Callable[..., Any]]) -> "Emulator":

@@ -80,6 +80,16 @@ def read_outputs(data: Any, table: Table) -> tuple[xr.Dataset, Container]:
     return runs, container
 
 
+def units_among(data: Any, table: Table) -> dict[str, str]:
+    """The units of those coordinates of the outputs that repeat a column of `table`."""
+    units, coords = {}, getattr(data, "coords", {})
+    for name, column in zip(table.names or (), table.values.T, strict=False):
+        own = coords.get(name)
+        if own is not None and "units" in own.attrs and set(own.to_numpy().flat) == set(column):
+            units[name] = str(own.attrs["units"])
+    return units
+
+
 def _entry(data: Any, name: str, table: Table) -> xr.DataArray:
     """One output of a mapping, in the order of `table`."""
     if isinstance(data, pd.Series | xr.DataArray):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mizzle.emulators.learning import spread_rows
+from mizzle.emulators.blocks import spread_rows
 
 _MOST_EOFS, _UNEXPLAINED = 24, 1e-6
 # The patterns come from at most this many runs, and the truncation error from the second number.
@@ -18,35 +18,38 @@ class EOFs(NamedTuple):
     patterns: Tensor  # cell, EOF
     # Scores are anomalies times this.
     projector: Tensor  # cell, EOF
-    # What the patterns miss of runs that did not shape them.
-    leftovers: Tensor  # run, cell
+
+
+def _anomalies(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, the anomalies of the runs that shape the patterns, and their weighted products."""
+    values = values[spread_rows(len(values), _PATTERN_RUNS, values.device)]
+    anomalies = values - values.mean(0)
+    return values.mean(0), anomalies, (anomalies * weights) @ anomalies.T
 
 
 def decompose(values: Tensor, weights: Tensor, rank: int | None) -> EOFs:
     """`values` are by run and cell. The weighted squared error is the least for the rank."""
-    values = values[spread_rows(len(values), _PATTERN_RUNS, values.device)]
-    mean = values.mean(0)
-    anomalies = values - mean
-    gram = (anomalies * weights) @ anomalies.T
+    mean, anomalies, gram = _anomalies(values, weights)
     variances, modes = _leading(gram)
-    count = min(
-        rank or _automatic_rank(variances[: min(values.shape)], len(values)), len(variances)
-    )
-    modes, sizes = modes[:, :count], variances[:count].sqrt()
-    patterns = anomalies.T @ modes / sizes
+    count = rank or _automatic_rank(variances[: min(anomalies.shape)], len(anomalies))
+    patterns = anomalies.T @ modes[:, :count] / variances[:count].sqrt()
     # The sign of an eigenvector is arbitrary, and would differ between devices.
     patterns *= patterns.gather(0, patterns.abs().argmax(0, keepdim=True)).sign()
+    return EOFs(mean, patterns, patterns * weights[:, None])
 
-    checked = spread_rows(len(values), _LEFT_OUT_RUNS, values.device)
-    leftovers = []
-    for fold in range(min(_FOLDS, len(checked)) if len(values) <= 500 else 2):
-        out = checked[fold :: _FOLDS if len(values) <= 500 else 2]
+
+def leftovers(values: Tensor, weights: Tensor, rank: int) -> Tensor:
+    """What `rank` patterns miss of runs that did not shape them, by run and cell."""
+    _, anomalies, gram = _anomalies(values, weights)
+    checked, parts = spread_rows(len(gram), _LEFT_OUT_RUNS, values.device), []
+    folds = min(_FOLDS, len(gram)) if len(gram) <= 500 else 2
+    for out in (checked[fold::folds] for fold in range(folds)):
         kept = torch.ones_like(gram[0], dtype=torch.bool).index_fill_(0, out, False)
-        variances, modes = (part[..., :count] for part in _leading(gram[kept][:, kept]))
+        variances, modes = (part[..., :rank] for part in _leading(gram[kept][:, kept]))
         mixture = torch.zeros_like(gram[out])
         mixture[:, kept] = (gram[out][:, kept] @ modes / variances) @ modes.T
-        leftovers.append(anomalies[out] - mixture @ anomalies)
-    return EOFs(mean, patterns, patterns * weights[:, None], torch.cat(leftovers))
+        parts.append(anomalies[out] - mixture @ anomalies)
+    return torch.cat(parts)
 
 
 def _leading(gram: Tensor) -> tuple[Tensor, Tensor]:

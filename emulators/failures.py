@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mizzle.emulators.learning import Hyperparameters, learn, spread_rows
+from mizzle.emulators.blocks import spread_rows
+from mizzle.emulators.learning import Hyperparameters, learn
 from mizzle.emulators.options import Options
 from mizzle.emulators.regression import Regression, regress
 from mizzle.emulators.tasks import Tasks

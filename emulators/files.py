@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from mizzle.emulators.alignment import in_units_of, spread_over
+from mizzle.emulators.alignment import in_units_like, spread_over
 from mizzle.emulators.tables import read_parameters
 from mizzle.errors import DataError, SettingsError, listing
 from mizzle.execution.simulators import FAILURE, RUN
 from mizzle.io.formats import is_table
 from mizzle.io.names import find_name, require_name
 from mizzle.io.observations import open_observations
+from mizzle.io.options import Options
 from mizzle.io.paths import PathLike, find_files
 from mizzle.io.tables import read_table
 
@@ -26,7 +27,7 @@ _LABEL = re.compile(
     r"[ _.-]?(id|name|number|num|nmb|no|#)?|id|index|unnamed.*|#|",
     re.IGNORECASE,
 )
-_TABLE_OPTIONS = ("missing", "decimal", "encoding")
+_TABLE_OPTIONS = ("units", "missing", "decimal", "encoding")
 
 logger = logging.getLogger(__name__)
 
@@ -42,19 +43,19 @@ def open_ensemble(
 ) -> tuple[pd.DataFrame, pd.DataFrame | xr.Dataset]:
     """The parameters and the outputs of an ensemble, ready for `GaussianProcess.fit`.
 
-    files: the outputs. One table with a row a run, one netCDF file, or a file for each run.
-    design: a table of the parameters, if `files` does not hold them.
-    parameters, variables: the columns or variables that are parameters, and that are outputs.
-    label: the column that names each run. One called run, member, id or the like is found itself.
-
-    Other arguments are those of `mz.open_observations`.
+    - `files`: the outputs. One table with a row a run, one netCDF file, or a file for each run.
+    - `design`: a table of the parameters, if `files` does not hold them.
+    - `parameters`, `variables`: the columns or variables that are parameters, and that are outputs.
+    - `label`: the column that names each run. One called run, member, id or the like is found.
+    - `options`: those of `mz.open_observations`. A table with a row a run takes `units`, `missing`,
+      `decimal` and `encoding`.
     """
     paths = find_files(files)
-    options = {name: value for name, value in options.items() if value not in (None, {}, [])}
-    of_tables = {name: options[name] for name in _TABLE_OPTIONS if name in options}
+    options = {name: value for name, value in options.items() if value or name == "missing"}
     table = None
     if design is not None:
-        table = _by_run(read_table(design, **of_tables), label, design)
+        table, options = _read(design, options)
+        table = _by_run(table, label, design)
         table = table[_names(parameters, table, design)] if parameters else table
         for name in (name for name, column in table.items() if column.dtype.kind not in "fiub"):
             raise DataError(
@@ -67,7 +68,7 @@ def open_ensemble(
         return table, _one_file_a_run(paths, table, variables, options)
     outputs: Any
     if is_table(paths[0]):
-        outputs = _table_of_runs(paths[0], table, label, of_tables)
+        outputs = _table_of_runs(paths[0], table, label, options)
     else:
         outputs = open_observations(paths, **options)
     if table is None:
@@ -75,6 +76,29 @@ def open_ensemble(
         table = _parameters_in(outputs, names)
         outputs = outputs[[name for name in outputs if name not in names]]
     return table, outputs[_names(variables, outputs, paths[0])] if variables else outputs
+
+
+def _read(
+    file: PathLike, options: dict[str, Any], rows: int | None = None
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """A table; and `options` without the units and the codes that were for its columns."""
+    given = Options.parse(**{name: options.get(name) for name in _TABLE_OPTIONS})
+    codes = [
+        c for name, own in given.missing.items() for c in own if not name or isinstance(c, str)
+    ]
+    table = read_table(
+        file, rows=rows, missing=codes, decimal=given.decimal, encoding=given.encoding
+    )
+    given = given.spelt_as(list(table))
+    for name in given.missing.keys() & set(table):
+        table[name] = table[name].mask(table[name].isin(given.missing[name]))
+    table.attrs["units"] |= {name: given.units[name] for name in table if name in given.units}
+    left = {
+        option: {name: value for name, value in own.items() if not find_name(name, table)}
+        for option in ("units", "missing")
+        if isinstance(own := options.get(option), Mapping)
+    }
+    return table, options | left
 
 
 def _names(wanted: Sequence[str], data: Any, source: PathLike) -> list[str]:
@@ -107,7 +131,14 @@ def _by_run(table: pd.DataFrame, label: str | None, source: PathLike) -> pd.Data
 def _table_of_runs(
     file: Path, design: pd.DataFrame | None, label: str | None, options: dict[str, Any]
 ) -> pd.DataFrame:
-    table = read_table(file, rows=None if design is None else len(design), **options)
+    table, left = _read(file, options, None if design is None else len(design))
+    if unused := options.keys() - {*_TABLE_OPTIONS, "lazy", "memory"}:
+        raise SettingsError(
+            f"A table with a row for each run takes {listing(_TABLE_OPTIONS)}, but not "
+            f"{listing(sorted(unused))}."
+        )
+    for name in (name for own in left.values() if isinstance(own, Mapping) for name in own):
+        require_name(name, table, "column", file)
     lacks_label = design is not None and not find_name(label or "", table)
     table = _by_run(table, None if lacks_label else label, file)
     if design is None:
@@ -184,6 +215,7 @@ def _one_file_a_run(
         raise errors[0]
     if errors:
         logger.warning("%d files count as failed runs. The first: %s", len(errors), errors[0])
+    runs = {row: run[[n for n in run if run[n].dtype.kind in "fiub"]] for row, run in runs.items()}
     names = {name for run in runs.values() for name in run}
     whole = max(runs.values(), key=lambda run: run.nbytes)
     joined = whole.expand_dims({RUN: len(design)}).astype(float) * np.nan
@@ -202,7 +234,7 @@ def _like(array: xr.DataArray, whole: xr.DataArray, run: object) -> Any:
     for dim, labels in array.indexes.items():
         if dim in whole.indexes and not labels.isin(whole.indexes[dim]).all():
             raise DataError(f"{what} has other {dim} coordinates than the other runs.")
-    return spread_over(in_units_of(array, whole, what), whole, what, repeat=False)
+    return spread_over(in_units_like(array, whole, what), whole, what, repeat=False)
 
 
 def _rows_of(files: list[Path], design: pd.DataFrame) -> dict[int, Path]:

@@ -1,8 +1,8 @@
 """From an ensemble to an emulator."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,16 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from mizzle.emulators.alignment import spread_over
 from mizzle.emulators.emulator import Emulator
-from mizzle.emulators.ensemble import Container, read_outputs
+from mizzle.emulators.ensemble import Container, read_outputs, units_among
 from mizzle.emulators.failures import model_failures
 from mizzle.emulators.inputs import Inputs
-from mizzle.emulators.learning import as_given, learn, spread_rows
+from mizzle.emulators.learning import as_given, learn
+from mizzle.emulators.left_out import with_checked_truncation
+from mizzle.emulators.noise import given_noise, in_order
 from mizzle.emulators.options import MIN_RUNS, Options
 from mizzle.emulators.outputs import (
     Encoded,
-    Output,
     alone,
     cells_of,
     complete_runs,
@@ -28,12 +28,11 @@ from mizzle.emulators.outputs import (
     is_field,
     varies,
 )
-from mizzle.emulators.regression import Regression, regress, require_room
-from mizzle.emulators.tables import Table, as_numbers, matching_rows, read_parameters
+from mizzle.emulators.regression import regress, require_room
+from mizzle.emulators.tables import Table, read_parameters
 from mizzle.emulators.tasks import Tasks, running
-from mizzle.errors import DataError, SettingsError, choices
+from mizzle.errors import DataError
 from mizzle.execution.digest import digest
-from mizzle.execution.simulators import RUN
 from mizzle.execution.tensors import Placement
 
 _MOST_PARAMETERS = 1000
@@ -43,20 +42,26 @@ logger = logging.getLogger(__name__)
 
 def fit_emulator(parameters: Any, outputs: Any, options: Options, **how: Any) -> Emulator:
     """`how` may have a `client`, a `checkpoint` and `progress`."""
+    table, runs, container, options = read_ensemble(parameters, outputs, options)
+    with running(partial(identity, table, runs, options), **how) as tasks:
+        return fit_runs(table, runs, container, options, tasks)
+
+
+def read_ensemble(
+    parameters: Any, outputs: Any, options: Options
+) -> tuple[Table, xr.Dataset, Container, Options]:
+    """All with their runs in one order. Runs that were labelled with the design lend it units."""
     table = read_parameters(parameters)
     runs, container = read_outputs(outputs, table)
-    noise = _in_order(options.noise, table, getattr(outputs, "index", None), runs)
-    options = options.model_copy(update={"noise": noise})
+    noise = in_order(options.noise, table, getattr(outputs, "index", None), runs)
+    table = replace(table, units={**units_among(outputs, table), **table.units})
+    return table, runs, container, options.model_copy(update={"noise": noise})
 
-    def identify() -> dict[str, str]:
-        settings = {**dict(options), "device": str(options.device)}
-        return {"data": digest(table.values, table.names, runs), "settings": digest(settings)}
 
-    with running(identify, **how) as tasks:
-        emulator = fit_runs(table, runs, container, options, tasks)
-    for note in emulator.notes:
-        logger.warning("%s", note)
-    return emulator
+def identity(table: Table, runs: xr.Dataset, options: Options) -> dict[str, str]:
+    """What a checkpoint of another fit would differ in."""
+    settings = {**dict(options), "device": str(options.device)}
+    return {"data": digest(table.values, table.names, runs), "settings": digest(settings)}
 
 
 @torch.no_grad()
@@ -111,8 +116,8 @@ def fit_runs(
         regression = regress(
             unit, values, deviations, chosen, options, alone(outputs), tasks.workers
         )
-        outputs = tuple(_with_checked_truncation(o, regression, used) for o in outputs)
-    return Emulator(
+        outputs = tuple(with_checked_truncation(o, regression, used) for o in outputs)
+    emulator = Emulator(
         options,
         inputs,
         outputs,
@@ -125,29 +130,9 @@ def fit_runs(
         regression,
         model_failures(everywhere, failed, options) if held_out is None else None,
     )
-
-
-def _with_checked_truncation(output: Output, regression: Regression, used: Tensor) -> Output:
-    """Scale the truncation error until 95% intervals hold a little over that of left-out cells.
-
-    A few odd runs have most of that error, so its plain variance is too wide for the others.
-    """
-    if not len(output.leftovers):
-        return output
-    columns, device = output.columns, used.device
-    rows = torch.nonzero(regression.left_out_mean[:, columns[0]].isfinite())[:, 0]
-    rows = rows[spread_rows(len(rows), 200, device)]
-    cells = torch.nonzero(output.basis.any(1))[:, 0]
-    cells = cells[spread_rows(len(cells), 1000, device)]
-    runs = torch.nonzero(used)[:, 0][regression.checked[rows]]
-    truth = cells_of(output.runs[runs.cpu().numpy()], device)[:, cells]
-    errors = truth - output.values(regression.left_out_mean[rows][:, columns])[:, cells]
-    root = torch.linalg.cholesky(regression.correlation[columns][:, columns])
-    wobble = regression.left_out_deviation[rows][:, columns, None] * root
-    own = (output.basis[cells] @ wobble).square().sum(-1)
-    left = (output.truncation[0].square().sum(1) + output.truncation[1])[cells]
-    needed = (((errors / 1.96).square() - own) / left).nanquantile(0.97).nan_to_num(1.0)
-    return replace(output, leftovers=output.leftovers * needed.clamp(0.4, 4).sqrt())
+    for note in emulator.notes if held_out is None else ():
+        logger.warning("%s", note)
+    return emulator
 
 
 def _failed_runs(runs: xr.Dataset, options: Options) -> Tensor:
@@ -171,50 +156,3 @@ def _repeats(design: Any, runs: xr.Dataset, options: Options) -> Tensor:
         rows = np.hstack([design[suspects], *columns])
         repeats[suspects] = pd.Series([row.tobytes() for row in rows]).duplicated()
     return torch.from_numpy(repeats).to(options.device)
-
-
-def _in_order(noise: Any, table: Table, index: Any, runs: xr.Dataset) -> Any:
-    """Noise for each run in the order of `table`: by its own labels, or else the outputs'."""
-    if isinstance(noise, pd.Series) and all(str(name) in runs for name in noise.index):
-        return noise.rename(str).to_dict()
-    if isinstance(noise, Mapping):
-        return {name: _in_order(entry, table, index, runs) for name, entry in noise.items()}
-    count, dim = len(table.values), table.frame.dims[0] if table.frame.ndim else RUN
-    if isinstance(noise, xr.DataArray):
-        rows = matching_rows(
-            table.index, noise.indexes.get(dim), (count, noise.sizes.get(dim, count))
-        )
-        return noise if rows is None else noise.isel({dim: rows})
-    if np.shape(noise)[:1] != (count,):
-        return noise
-    if isinstance(noise, pd.Series | pd.DataFrame):
-        rows = matching_rows(table.index, noise.index, (count, count))
-        return noise if rows is None else noise.iloc[rows]
-    rows = matching_rows(
-        table.index, index if isinstance(index, pd.Index) else None, (count, count)
-    )
-    return noise if rows is None else np.asarray(noise)[rows]
-
-
-def given_noise(options: Options, runs: xr.Dataset, name: str) -> Tensor | None:
-    """The standard deviation of the noise in one output, by run and cell."""
-    noise, array, names = options.noise, runs[name], list(map(str, runs))
-    if noise is None:
-        return None
-    if isinstance(noise, Mapping | pd.DataFrame):
-        if name not in noise:
-            raise SettingsError(f"noise has no entry for {name!r}. {choices(name, noise.keys())}")
-        noise = noise[name]
-    if isinstance(noise, xr.DataArray):
-        others = [dim for dim in noise.dims if dim not in array.dims]
-        noise = noise.rename({others[0]: RUN}) if len(others) == 1 else noise
-    else:
-        noise = as_numbers(noise, "noise")
-        if noise.shape == (len(array), len(names)) and array.ndim == 1:
-            noise = noise[:, names.index(name)]
-        elif noise.shape == (len(array),):
-            noise = xr.DataArray(noise, dims=RUN)
-    values = spread_over(noise, array, f"The noise of {name}")
-    if not (values[np.isfinite(array.to_numpy())] >= 0).all():
-        raise SettingsError(f"noise is a standard deviation, and is not one for {name}.")
-    return torch.tensor(values.reshape(len(array), -1), device=options.device)

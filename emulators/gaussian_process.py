@@ -31,17 +31,17 @@ if TYPE_CHECKING:
 class GaussianProcess(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
     """An emulator of one output or many, each a number, a series or a map. Give it raw units.
 
-    kernel: "matern52", "matern32", "matern12", "squared_exponential", or a `Kernel`.
-    mean: "constant", "linear" or "zero".
-    noise: the standard deviation of the runs' noise, for all outputs, by name, or shaped like the
-        outputs. By default it is learned.
-    warp: whether to learn a monotone map, such as a logarithm, of each input and output.
-    optimize: if False, the kernel's length scales and variances are used as they are, and nothing
-        is warped, compressed or rescaled. That is the textbook Gaussian process.
-    rank: how many EOFs a field keeps. By default it is chosen for each, up to 24.
-    weights: of a field's cells in its EOFs, or a mapping of those. By default, cos(latitude).
-    inducing: a design of more runs than this is summarised at this many of them.
-    device: where to fit and predict. The arithmetic is always in float64.
+    - `kernel`: "matern52", "matern32", "matern12", "squared_exponential", or a `Kernel`.
+    - `mean`: "constant", "linear" or "zero".
+    - `noise`: the standard deviation of the runs' noise, for all outputs, by name, or shaped like
+      the outputs. By default it is learned.
+    - `warp`: whether to learn a monotone map, such as a logarithm, of each input and output.
+    - `optimize`: if False, the kernel's length scales and variances are used as they are, and
+      nothing is warped, compressed or rescaled. That is the textbook Gaussian process.
+    - `rank`: how many EOFs a field keeps. By default it is chosen for each, up to 24.
+    - `weights`: of a field's cells in its EOFs, or a mapping of those. By default, cos(latitude).
+    - `inducing`: a design of more runs than this is summarised at this many of them.
+    - `device`: where to fit and predict. The arithmetic is always in float64.
     """
 
     def __init__(
@@ -72,8 +72,9 @@ class GaussianProcess(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
     ) -> Self:
         """`X` has the parameters of each run, and `y` its outputs, which are NaN if it failed.
 
-        The outputs are shared among the workers of any dask `client`. With a `checkpoint`, the
-        same call takes up a fit that was stopped.
+        Each is a DataFrame, a Dataset, a DataArray, a mapping or an array. The outputs are shared
+        among the workers of any dask `client`. With a `checkpoint`, the same call takes up a fit
+        that was stopped. `progress` shows how far it has got.
         """
         if y is None:
             raise DataError("GaussianProcess requires y to be passed, but the target y is None.")
@@ -108,7 +109,7 @@ class GaussianProcess(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         return validate_data(stand_in, X, reset=reset, dtype=np.float64, ensure_all_finite=False)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The mean, in the form that the outputs had, and on request the standard deviation.
+        """The mean at `X`, in the form that the outputs had; with `return_std`, also the deviation.
 
         That is of a new run: it includes noise, and for a field what its EOFs leave out.
         """
@@ -116,13 +117,13 @@ class GaussianProcess(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         return tuple(results) if return_std else results[0]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R2, averaged over the outputs."""
+        """R2 on the runs `X` and `y`, averaged over the outputs. `sample_weight` weighs runs."""
         if sample_weight is not None:
             return float(super().score(X, y, sample_weight))
         return float(validate(self._fitted, self._checked(X), y).scores["r2"].mean())
 
     def sample(self, X: Any, draws: int = 1, *, seed: int | None = None) -> Any:
-        """Joint draws over the points and the outputs, along a new first dimension, `sample`."""
+        """`draws` joint draws over the points `X` and the outputs, along a first axis `sample`."""
         return self._fitted.sample(self._checked(X), draws, seed)
 
     def distribution(
@@ -141,12 +142,12 @@ class GaussianProcess(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         return emulated(self._fitted, params, output, error, discrepancy)
 
     def outside(self, X: Any) -> NDArray[np.bool_]:
-        """Whether each point lies beyond the range of the runs, or breaks a tie that they had."""
+        """Whether each point of `X` lies beyond the runs' range, or breaks a tie that they had."""
         table = self._fitted.inputs.read(self._checked(X))
         return self._fitted.outside(table).any(1).cpu().numpy().reshape(table.frame.shape)
 
     def failure_probability(self, X: Any) -> NDArray[np.float64]:
-        """The chance that a run at each point fails."""
+        """The chance that a run at each point of `X` fails."""
         emulator = self._fitted
         table = emulator.inputs.read(self._checked(X))
         if emulator.failures is None:
@@ -156,14 +157,16 @@ class GaussianProcess(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         return chances.cpu().numpy().reshape(table.frame.shape)
 
     def observed_by(self, operators: Mapping[str, Callable[..., Any]]) -> Self:
-        """An emulator of what linear observation operators make of the outputs that they name."""
+        """An emulator of what linear `operators` make of the outputs that they are named for."""
         return self.around(self._fitted.observed_by(operators))
 
     def save(self, path: PathLike) -> None:
+        """Write the runs and what was learned from them to `path`, as netCDF."""
         save(to_tree(self._fitted), path)
 
     @classmethod
     def load(cls, path: PathLike, device: str | torch.device = "cpu") -> Self:
+        """The emulator that `save` or `mizzle emulate` wrote to `path`, on `device`."""
         return cls.around(load_emulator(path, device))
 
     @property

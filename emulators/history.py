@@ -60,12 +60,13 @@ class _Wave:
 
 
 class HistoryMatch:
-    """The parameters not yet ruled out by `observations`.
+    """The parameters not yet ruled out by `observations`. Add each emulator with `wave`.
 
     A number's implausibility is its distance from the observation, in standard deviations of the
     emulator's error, `error` and `discrepancy` together. A field has one, from its Mahalanobis
     distance. A wave rules a point out if more than `tolerate` of them pass `cutoff`, or if the
-    simulator would probably fail there. Other arguments are as for `Calibration`.
+    simulator would probably fail there. `observations`, `priors`, `error`, `discrepancy` and
+    `operators` are as for `Calibration`.
     """
 
     def __init__(
@@ -137,14 +138,14 @@ class HistoryMatch:
         return torch.cat(results).numpy().reshape(table.frame.shape)
 
     def implausibility(self, points: Any, **how: Any) -> NDArray[np.float64]:
-        """The largest over the waves, for each row of a table of parameters.
+        """The largest over the waves, for each row of `points`, a table of parameters.
 
-        `client`, `checkpoint` and `progress` are as for `GaussianProcess.fit`.
+        `how` may have a `client`, a `checkpoint` and `progress`, as for `GaussianProcess.fit`.
         """
         return self._over(points, self._largest, how)
 
     def plausible(self, points: Any, **how: Any) -> NDArray[np.bool_]:
-        """Whether each row is not ruled out. Quicker than `implausibility`, and the same answer."""
+        """Whether each row of `points` is still in. It is quicker than `implausibility`."""
         return self._over(points, self._plausible, how)
 
     def _largest(self, values: dict[str, Tensor]) -> Tensor:
@@ -217,12 +218,12 @@ class HistoryMatch:
         return points[:count]
 
     def sample(self, count: int, *, seed: int | None = None) -> pd.DataFrame:
-        """Draws from the priors that no wave rules out."""
+        """`count` draws from the priors that no wave rules out. The same `seed` repeats them."""
         priors = self.priors
         return priors.table(self._sample(priors, count, Key.from_seed(seed)))
 
     def design(self, runs: int, *, seed: int | None = None) -> pd.DataFrame:
-        """The next wave's runs, spread through what is left. Before any wave, a Latin hypercube."""
+        """The next wave's `runs`, spread through what is left. At first, a Latin hypercube."""
         priors, key = self.priors, Key.from_seed(seed)
         require_count(runs, len(priors))
         if not self.waves:

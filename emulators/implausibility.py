@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from mizzle.emulators.blocks import in_cache
 from mizzle.emulators.comparison import Comparison, Reduced, standardise
-from mizzle.emulators.covariance import in_cache
 from mizzle.emulators.distribution import Likelihood
 from mizzle.emulators.emulator import Emulator
-from mizzle.emulators.outputs import cells_of
+from mizzle.emulators.left_out import LeftOutFields
 
 # From points of the emulator's unit cube to one implausibility for each.
 Test = Callable[[Tensor], Tensor]
@@ -30,7 +30,7 @@ def tests_of(emulator: Emulator, part: Comparison, value: Tensor) -> list[Test]:
                 _NumberTest(
                     emulator.regression.predictor[columns],
                     output.basis[cell, own],
-                    emulator.error_root(columns),
+                    part.widening * emulator.error_root(columns),
                     value[cell] - output.offset[cell],
                     part.variance[cell],
                 )
@@ -67,22 +67,20 @@ class _FieldTest:
         emulator, output = likelihood.emulator, likelihood.parts[0].output
         regression, present = emulator.regression, (value + output.offset).isfinite()
         assert regression is not None
-        mean = regression.left_out_mean[:, output.columns]
-        rows = torch.nonzero(mean[:, 0].isfinite())[:, 0][:300]
-        runs = torch.nonzero(emulator.used)[:, 0][regression.checked[rows]]
-        fields = cells_of(output.runs[runs.cpu().numpy()], value.device)
-        fields = fields.where(fields.isfinite(), output.values(mean[rows]))
-        deviation = regression.left_out_deviation[rows][:, output.columns]
+        _, fields, mean, deviation = LeftOutFields.of(output, regression, emulator.used)
         checked = replace(likelihood, _memory=[None]).reduce(fields, present)
-        squares = standardise(checked, mean[rows], deviation, likelihood.root)[0].square().mean(1)
-        # Errors grow with the field's anomaly, which for the truth is about the observed one.
-        anomalies = (torch.cat([value[None], fields]) - output.offset)[:, present].square().sum(1)
-        growth = (anomalies[0] / anomalies[1:].median()).nan_to_num(1.0).clamp(1, 30)
+        misfits, _ = standardise(checked, mean, deviation * likelihood.widening, likelihood.root)
+        squares = misfits.square().mean(1)
+        # Errors grow with how unusual a field is among the runs. The truth is as observed.
+        reduced, apart = likelihood.reduce(value, present), torch.diag(torch.ones_like(mean[0]))
+        both = checked._replace(value=torch.cat([reduced.value[None], checked.value]))
+        novelty = standardise(both, mean.mean(0), mean.std(0), apart)[0].square().sum(1)
+        growth = (novelty[0] / novelty[1:].median()).nan_to_num(1.0).clamp(1, 30)
         # The worst of few runs understates the worst of many. The rest is the observations' share.
-        worst = squares.amax() * growth * (1 + 60 / len(rows)) + (1 - squares.mean()).clamp(min=0)
+        worst = squares.amax() * growth * (1 + 60 / len(mean)) + (1 - squares.mean()).clamp(min=0)
         spread = 2 / (9 * checked.value.shape[1])
         excess = float(worst) / (1 - spread + 3 * math.sqrt(spread)) ** 3
-        return cls(likelihood, likelihood.reduce(value, present), max(excess, 1.0))
+        return cls(likelihood, reduced, max(excess, 1.0))
 
     def __call__(self, unit: Tensor) -> Tensor:
         count, squares = len(self.reduced.value), []

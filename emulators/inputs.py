@@ -1,7 +1,6 @@
 """What a design says about the parameters: their ranges, and which of them vary freely."""
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mizzle.emulators import warping
-from mizzle.emulators.covariance import in_cache
+from mizzle.emulators.blocks import in_cache
 from mizzle.emulators.kernels import Kernel
 from mizzle.emulators.tables import Table, read_parameters, tensor_of
 from mizzle.errors import DataError, SettingsError, choices
@@ -20,8 +19,6 @@ from mizzle.io.units import convert
 
 # As a share of the range. A table saved to five digits keeps its ties.
 _SAME = 1e-4
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -80,6 +77,11 @@ class Inputs:
     @cached_property
     def free_names(self) -> tuple[str, ...]:
         return tuple(self.names[column] for column in self.free.tolist())
+
+    def in_order(self, names: Iterable[str]) -> list[str]:
+        """`names` as the design has them, and then any others."""
+        places = {name: place for place, name in enumerate(self.names)}
+        return sorted(names, key=lambda name: places.get(name, len(places)))
 
     @property
     def constant(self) -> dict[str, float]:
@@ -176,9 +178,8 @@ class Inputs:
                 )
             seen[row, [source[column] for column in columns if source[column] >= 0]] = 1
             lengths[row, columns] = given
-        return self.design.new_tensor(seen)[:, self.free], self.design.new_tensor(lengths)[
-            :, self.free
-        ]
+        both = self.design.new_tensor(np.stack([seen, lengths]))[..., self.free]
+        return both[0], both[1]
 
     def _column(self, entry: str | int) -> int:
         if entry in self.names:

@@ -53,11 +53,7 @@ class Composite(Kernel):
 
 @dataclass(frozen=True)
 class Stationary(Kernel):
-    """A correlation that falls with r^2 = sum(((x - x') / length_scale)^2).
-
-    `inputs` names or numbers the parameters that it sees; by default, all. `length_scale` and
-    `variance`, in the data's own units, are read only by an emulator with `optimize=False`.
-    """
+    """A correlation that falls with distance. `Matern` says what its fields mean."""
 
     length_scale: float | Sequence[float] = 1.0
     variance: float = 1.0
@@ -88,7 +84,10 @@ class Stationary(Kernel):
 
 @dataclass(frozen=True)
 class SquaredExponential(Stationary):
-    """exp(-r^2 / 2), for outputs that are very smooth."""
+    """exp(-r^2 / 2) with r^2 = sum(((x - x') / length_scale)^2), for very smooth outputs.
+
+    `length_scale`, `variance` and `inputs` are as for `Matern`.
+    """
 
     name: ClassVar[str] = "squared_exponential"
 
@@ -105,7 +104,13 @@ class SquaredExponential(Stationary):
 
 @dataclass(frozen=True)
 class Matern(Stationary):
-    """The Matern correlation. `smoothness`, often written nu, is 0.5, 1.5 or 2.5."""
+    """The Matern correlation in r^2 = sum(((x - x') / length_scale)^2).
+
+    - `smoothness`, often written nu: 0.5, 1.5 or 2.5.
+    - `inputs`: the names or numbers of the parameters that it sees. By default, all.
+    - `length_scale` (one, or one for each input) and `variance`: in the data's own units. Only an
+      emulator with `optimize=False` reads them.
+    """
 
     smoothness: float = 2.5
 

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from mizzle.emulators import warping
-from mizzle.emulators.covariance import Covariance, in_cache
+from mizzle.emulators.blocks import in_cache, spread_rows
+from mizzle.emulators.covariance import Covariance
 from mizzle.emulators.marginal import JITTER, Marginal
 from mizzle.emulators.newton import Peak, Prior, climb
 from mizzle.emulators.options import MIN_RUNS, Options
 from mizzle.emulators.output_warp import OutputWarp, best_predicting, likeliest_bends
 from mizzle.emulators.tasks import Tasks
-from mizzle.execution.random import Key
 
 # The noise variance that stands for a missing value.
 ABSENT = 1e14
@@ -35,12 +35,6 @@ class Hyperparameters:
     warp: OutputWarp
     # The share by which errors on new runs exceed those on left-out runs that shaped the fit.
     optimism: Tensor
-
-
-def spread_rows(count: int, most: int, device: torch.device) -> Tensor:
-    """All rows, or the same arbitrary `most` of them every time, on any device."""
-    order = torch.randperm(count, generator=Key(0).generator(torch.device("cpu")), device="cpu")
-    return order[:most].sort().values.to(device)
 
 
 def latent_noise(values: Tensor, deviations: Tensor | None, warp: OutputWarp) -> Tensor:

@@ -10,10 +10,11 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from mizzle.emulators.alignment import in_units_of, on_another_grid, spread_over
+from mizzle.emulators.alignment import in_units_like, on_another_grid, spread_over
 from mizzle.emulators.comparison import Comparison
 from mizzle.emulators.emulator import Emulator
 from mizzle.emulators.ensemble import OUTPUT
+from mizzle.emulators.left_out import widened
 from mizzle.emulators.outputs import Output, stacked
 from mizzle.emulators.tables import frame_of
 from mizzle.emulators.uncertainty import Error, Spread, as_error, resolve
@@ -32,14 +33,12 @@ def _by_name(emulator: Emulator, data: Any) -> Mapping[Any, Any] | None:
     names = [output.name for output in emulator.outputs]
     if isinstance(data, pd.DataFrame) and len(data) == 1:
         units = data.attrs.get("units") or {}
-        data = (
-            data.iloc[0].copy()
-            if not units
-            else {
+        row = data = data.iloc[0]
+        if units:
+            data = {
                 name: xr.DataArray(value, attrs={"units": units[name]} if name in units else {})
-                for name, value in data.iloc[0].items()
+                for name, value in row.items()
             }
-        )
     if isinstance(data, xr.DataArray) and data.ndim == 1 and is_number(emulator.outputs[0]):
         data = data.to_series()
     if isinstance(data, pd.Series) and any(str(label) in names for label in data.index):
@@ -87,13 +86,12 @@ def facing(emulator: Emulator, data: Any, operators: Mapping[str, Any] | None) -
     return emulator.observed_by(automatic)
 
 
-def read_observations(emulator: Emulator, data: Any) -> dict[Output, Tensor]:
+def _read_observations(emulator: Emulator, data: Any) -> dict[Output, Tensor]:
     """The observed value of each cell, or NaN, for each output that has some."""
     outputs, named, observed = emulator.outputs, _observations_by_name(emulator, data), {}
     for output in (output for output in outputs if output.name in named):
         what, given = f"The observed {output.name}", named[output.name]
-        relative = isinstance(given, xr.DataArray) and is_difference(given.name, given.attrs)
-        given = in_units_of(given, output.frame, what, difference=relative)
+        given = in_units_like(given, output.frame, what, difference=is_difference(output.name, {}))
         values = output.offset.new_tensor(spread_over(given, output.frame, what, repeat=False))
         if values.isinf().any():
             raise DataError(f"{what} holds infinite values. Use NaN for what is missing.")
@@ -113,7 +111,7 @@ def compare(
     emulator: Emulator, data: Any, error: Any, discrepancy: Any
 ) -> dict[Comparison, Tensor]:
     """Each observed output with its errors, and its observed values."""
-    named, observed = _observations_by_name(emulator, data), read_observations(emulator, data)
+    named, observed = _observations_by_name(emulator, data), _read_observations(emulator, data)
     errors = [given for given in (error, discrepancy) if given is not None]
     by_name = [_by_name(emulator, given) for given in errors]
     if by_name and None not in by_name:
@@ -127,7 +125,7 @@ def compare(
     for output in observed:
         one = xr.DataArray(1.0, attrs=getattr(named[output.name], "attrs", {}))
         one = one if isinstance(one.attrs.get("units"), str) else one.drop_attrs()
-        slopes[output.name] = float(in_units_of(one, output.frame, output.name, difference=True))
+        slopes[output.name] = float(in_units_like(one, output.frame, output.name, difference=True))
 
     # Single numbers make one vector, unless one has a learned error of its own.
     numbers = [
@@ -175,7 +173,8 @@ def comparisons(
             raise SettingsError(
                 f"Only one of the error and the discrepancy of {output.name} can be learned."
             )
-        parts.append(Comparison(output, tuple(spreads)))
+        output, widening = widened(emulator, output)
+        parts.append(Comparison(output, tuple(spreads), widening))
     return tuple(parts)
 
 
@@ -200,7 +199,6 @@ def _spread(
     scales = []
     for place, name in enumerate(names):
         value = None if values is None else values[place : place + 1]
-        scales.append(
-            resolve(named.get(name), emulator.output(name), value, kind, slope[place]).scale
-        )
+        own = resolve(named.get(name), emulator.output(name), value, kind, slope[place])
+        scales.append(own.scale)
     return Spread(torch.cat(scales))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mizzle.emulators import eofs
 from mizzle.emulators.alignment import is_latitude, spread_over
-from mizzle.emulators.covariance import in_cache
+from mizzle.emulators.blocks import in_cache
 from mizzle.emulators.ensemble import MOST_COLUMNS, OUTPUT
 from mizzle.emulators.options import MIN_RUNS, Options
 from mizzle.emulators.tables import as_numbers, frame_of, tensor_of
@@ -22,6 +22,8 @@ from mizzle.errors import DataError, ModelError
 from mizzle.execution.simulators import RUN
 
 _MOST_LEFTOVER_MODES = 32
+# The name of several outputs that are taken as one vector.
+STACK = "the outputs"
 
 logger = logging.getLogger(__name__)
 
@@ -141,9 +143,7 @@ def stacked(numbers: Sequence[Output]) -> Output:
         torch.cat([o.offset for o in numbers]),
     )
     basis = torch.block_diag(*(output.basis for output in numbers))
-    return Output(
-        "the outputs", runs, columns, offset, basis, basis.new_zeros(0, len(offset)), True
-    )
+    return Output(STACK, runs, columns, offset, basis, basis.new_zeros(0, len(offset)), True)
 
 
 def alone(outputs: Sequence[Output]) -> Tensor:
@@ -219,7 +219,8 @@ def encode(
         found = eofs.decompose(cells, weights, options.rank)
         scores = values.new_full((len(values), found.patterns.shape[1]), math.nan)
         scores[rows] = (cells - found.mean) @ found.projector
-        offset[active], patterns, left = found.mean, found.patterns, found.leftovers
+        offset[active], patterns = found.mean, found.patterns
+        left = eofs.leftovers(cells, weights, patterns.shape[1])
         if noise is not None:
             noise = (noise[:, active].nan_to_num(0.0).square() @ found.projector.square()).sqrt()
     else:

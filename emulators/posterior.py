@@ -12,8 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mizzle.emulators.covariance import Covariance, in_cache
-from mizzle.emulators.learning import ABSENT, spread_rows
+from mizzle.emulators.blocks import in_cache, spread_rows
+from mizzle.emulators.covariance import Covariance
+from mizzle.emulators.learning import ABSENT
 from mizzle.errors import DataError
 from mizzle.execution.linalg import log_diagonal
 from mizzle.execution.workers import Workers

@@ -100,7 +100,9 @@ class Priors:
                 n: values.get(n, other) for n, other in zip(inputs.names, others, strict=True)
             }
         columns = {name: column.cpu().numpy() for name, column in values.items()}
-        return pd.DataFrame(columns).rename_axis(RUN)
+        design = pd.DataFrame(columns).rename_axis(RUN)
+        design.attrs = {"units": dict(inputs.units)} if inputs and inputs.units else {}
+        return design
 
 
 def _distribution(name: str, given: Any) -> dist.Distribution:

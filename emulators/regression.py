@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mizzle.emulators import warping
-from mizzle.emulators.covariance import in_cache
+from mizzle.emulators.blocks import in_cache
 from mizzle.emulators.learning import ABSENT, Hyperparameters, latent_noise
 from mizzle.emulators.options import Options
 from mizzle.emulators.output_warp import OutputWarp
@@ -15,8 +15,8 @@ from mizzle.emulators.posterior import LeftOut, Posterior, condition, factorise
 from mizzle.errors import DataError
 from mizzle.execution.guard import MEASURING
 from mizzle.execution.workers import Workers
+from mizzle.program.tracing import MAX_RESULT_BYTES
 
-_MAX_BYTES = 8 * 2**30
 R = TypeVar("R")
 
 
@@ -60,6 +60,14 @@ class Predictor:
             moments.append(self.warp.moments(mean, variance))
         means, deviations = zip(*moments, strict=True)
         return torch.cat(means), torch.cat(deviations)
+
+    def median(self, unit: Tensor) -> Tensor:
+        """It needs no variance, which is most of the cost of a mean."""
+        points, latent = self.points(unit), []
+        for rows in in_cache(len(unit), len(self) * len(self.posterior.anchors), unit.device):
+            latent.append(self.posterior.marginals(points[rows], spread=False)[0].T)
+        mean = torch.cat(latent)
+        return self.warp.inverse(mean, mean, torch.zeros_like(mean))
 
     def sample(self, unit: Tensor, normal: Tensor) -> Tensor:
         """Joint draws over the rows of `unit`, from standard `normal` ones by draw, row, output."""
@@ -109,10 +117,10 @@ class Regression:
 
 def require_room(runs: int, outputs: int, options: Options) -> None:
     needed = 8 * outputs * min(runs, options.inducing) ** 2
-    if needed > _MAX_BYTES:
+    if needed > MAX_RESULT_BYTES:
         raise DataError(
             f"{outputs:,} outputs of {runs:,} runs need {needed / 2**30:.0f} GiB, and the limit is "
-            f"{_MAX_BYTES // 2**30}. Emulate fewer outputs, or lower `inducing` or `rank`."
+            f"{MAX_RESULT_BYTES // 2**30}. Emulate fewer outputs, or lower `inducing` or `rank`."
         )
 
 

@@ -6,24 +6,32 @@ near the observations, an emulator is fitted to them, and it is sampled in the s
 
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
+from numpy.typing import NDArray
 from torch import Tensor
 
 import mizzle
 from mizzle.emulators.calibration import Calibration
-from mizzle.emulators.designs import latin_points, require_count, require_simulator, run_design
+from mizzle.emulators.designs import latin_points, require_count
 from mizzle.emulators.gaussian_process import GaussianProcess
 from mizzle.emulators.priors import GivenPriors, Priors
+from mizzle.emulators.simulators import joined, make_runs, require_simulator
+from mizzle.emulators.tasks import beside, running
+from mizzle.emulators.uncertainty import Error
 from mizzle.errors import ConvergenceWarning, SettingsError
+from mizzle.execution.checkpoints import CheckpointLike
+from mizzle.execution.digest import digest
 from mizzle.execution.progress import Progress
 from mizzle.execution.random import Key
-from mizzle.execution.simulators import RUN, Simulator
+from mizzle.execution.simulators import Simulator
 from mizzle.inference.choice import parse_method
+from mizzle.kalman import kalman_update
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -34,6 +42,15 @@ class Calibrated(NamedTuple):
     emulator: GaussianProcess
     # Every run, with its parameters as coordinates.
     runs: xr.Dataset
+
+
+class _Plan(NamedTuple):
+    """The next round's design, and a digest of what it was chosen for."""
+
+    aim: str
+    # Of the priors, for the runs of the last Kalman step.
+    quantiles: Tensor
+    values: NDArray[np.float64]
 
 
 def calibrate_emulate_sample(
@@ -50,54 +67,89 @@ def calibrate_emulate_sample(
     method: Any = "auto",
     seed: int | None = None,
     client: "Client | None" = None,
+    checkpoint: CheckpointLike = None,
     progress: bool = True,
 ) -> Calibrated:
     """Spend `runs` of `simulator` in equal `rounds`, and sample the posterior through an emulator.
 
     The first round is a Latin hypercube over the priors, and up to half way each is a Kalman step
-    from the last. Later ones go where the emulator's error most blurs its own posterior. `emulator`
-    gives the settings to fit with, and the runs and fits are spread over the workers of any
-    `client`. Other arguments are as for `Calibration` and `mz.infer`.
+    from the last. Later ones go where the emulator's error most blurs its own posterior. It returns
+    the `fit`, the `emulator` and the `runs`.
+
+    - `simulator`: anything with `run(design)`, such as a `Simulation` or a `FunctionSimulator`.
+    - `priors`: by name, a distribution, `(low, high)`, or a number to hold the parameter at.
+    - `observations`, `error`, `discrepancy`, `operators`: as for `Calibration`.
+    - `emulator`: an unfitted `GaussianProcess`, for its settings.
+    - `method`, `seed`, `progress`: as for `mz.infer`.
+    - `client`: a dask client, whose workers make the runs and fit the emulators.
+    - `checkpoint`: a file that keeps each round's runs, and from which the same call resumes.
     """
     require_simulator(simulator)
-    chosen, key, shown = Priors.of(priors), Key.from_seed(seed), Progress(progress)
-    final, template = parse_method(method, {}), emulator or GaussianProcess()
-    require_count(runs, len(chosen))
-    if not isinstance(rounds, int) or rounds < 1 or runs // rounds < len(chosen) + 5:
+    chosen, final = Priors.of(priors), parse_method(method, {})
+    template, sizes = emulator or GaussianProcess(), _sizes(runs, rounds, len(chosen))
+    # The first round does not depend on these, so its runs outlive a mistake in them.
+    errors = [_fields(error), _fields(discrepancy), sorted(operators or ())]
+    aim = digest(observations, errors, template.get_params() | {"device": None})
+    designs: list[pd.DataFrame] = []
+    results: list[xr.Dataset] = []
+
+    def identify() -> dict[str, Any]:
+        spread = chosen.table(latin_points(8, len(chosen), Key(0)))
+        names = digest(sizes, list(spread), type(simulator).__name__)
+        return {"settings": names, "priors": spread.to_numpy(np.float64)}
+
+    def calibration() -> Calibration:
+        unknown = pd.concat(designs, ignore_index=True)[list(chosen.unknown)]
+        fitted = type(template)(**template.get_params())
+        fitted.fit(unknown, joined(results), client=client)
+        stated = {"error": error, "discrepancy": discrepancy, "operators": operators}
+        return Calibration(fitted, observations, chosen.unknown, **stated)
+
+    def plan(quantiles: Tensor) -> _Plan:
+        index, steps = len(results) - 1, (rounds - 1) // 2
+        if index < steps:
+            left, own = steps + 1 - index, key.child("kalman", index)
+            quantiles = _kalman_step(calibration(), quantiles, left, own)[: sizes[index + 1]]
+            design = chosen.table(quantiles)
+        else:
+            design = _where_it_helps(calibration(), sizes[index + 1], key.child("next", index))
+        return _Plan(aim, quantiles, design[list(chosen.unknown)].to_numpy(np.float64))
+
+    with running(identify, client, checkpoint, progress, seed) as tasks:
+        key, quiet = tasks.journal.key, replace(tasks, progress=Progress(False, tasks.journal))
+        quantiles = latin_points(sizes[0], len(chosen), key.child("design"))
+        design = chosen.table(quantiles)
+        for index, size in enumerate(sizes):
+            if index:
+                ((planned_for, quantiles, values),) = quiet.gather("design", plan, [quantiles])
+                if planned_for != aim:
+                    raise tasks.journal.refusal("observations, errors or emulator")
+                design = pd.DataFrame(values, columns=list(chosen.unknown)).assign(**chosen.fixed)
+            tasks.progress.say(f"Round {index + 1} of {rounds}: {size} runs.")
+            designs.append(design)
+            results.append(make_runs(simulator, design, quiet, key.child("runs", index)))
+        model = calibration()
+        with beside(tasks.journal.checkpoint, "sampling") as own:
+            fit = model.infer(final, seed=key.seed, checkpoint=own, progress=progress)
+    fit.attrs["simulator_runs"] = runs
+    return Calibrated(fit, GaussianProcess.around(model.fitted), joined(results))
+
+
+def _sizes(runs: int, rounds: int, unknowns: int) -> list[int]:
+    require_count(runs, unknowns)
+    if not isinstance(rounds, int) or rounds < 1 or runs // rounds < unknowns + 5:
         raise SettingsError(
-            f"Each round needs at least {len(chosen) + 5} runs, but {runs} are shared among "
+            f"Each round needs at least {unknowns + 5} runs, but {runs} are shared among "
             f"{rounds!r}. Give more `runs`, or fewer `rounds`."
         )
-    sizes = [runs // rounds + (index < runs % rounds) for index in range(rounds)]
-    quantiles = latin_points(sizes[0], len(chosen), key.child("design"))
-    design, designs, results = chosen.table(quantiles), [], []
-    steps = (rounds - 1) // 2
-    for index in range(rounds):
-        shown.say(f"Round {index + 1} of {rounds}: {len(design)} runs.")
-        designs.append(design[list(chosen.unknown)])
-        results.append(run_design(simulator, design, client))
-        ensemble = xr.concat(results, RUN, "minimal", "minimal", "override", join="outer")
-        ensemble = ensemble.assign_coords({RUN: np.arange(ensemble.sizes[RUN])})
-        fitted = type(template)(**template.get_params())
-        fitted.fit(pd.concat(designs, ignore_index=True), ensemble, client=client)
-        model = Calibration(
-            fitted,
-            observations,
-            chosen.unknown,
-            error=error,
-            discrepancy=discrepancy,
-            operators=operators,
-        )
-        if index < steps:
-            moved = _kalman_step(model, quantiles, steps + 1 - index, key.child("kalman", index))
-            quantiles = moved[: sizes[index + 1]]
-            design = chosen.table(quantiles)
-        elif index < rounds - 1:
-            design = _where_it_helps(model, sizes[index + 1], key.child("next", index))
-            design = design.assign(**chosen.fixed)
-    fit = model.infer(final, seed=key.seed, progress=progress)
-    fit.attrs["simulator_runs"] = runs
-    return Calibrated(fit, fitted, ensemble)
+    return [runs // rounds + (index < runs % rounds) for index in range(rounds)]
+
+
+def _fields(error: Any) -> Any:
+    """`error` with each `Error` as a mapping, in which `digest` sees every value."""
+    if isinstance(error, Mapping):
+        return {name: _fields(entry) for name, entry in error.items()}
+    return vars(error) if isinstance(error, Error) else error
 
 
 def _where_it_helps(model: Calibration, runs: int, key: Key) -> pd.DataFrame:
@@ -105,7 +157,8 @@ def _where_it_helps(model: Calibration, runs: int, key: Key) -> pd.DataFrame:
     rough = mizzle.SMC(particles=max(512, 8 * runs), runs=8, ess=1, max_moves=60)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         seed = key.number % 2**31
-        fit = mizzle.infer(model, rough, seed=seed, device=model.emulator.device, progress=False)
+        quiet: dict[str, Any] = {"progress": False, "predictive": False}
+        fit = mizzle.infer(model, rough, seed=seed, device=model.emulator.device, **quiet)
     return model.next_runs(fit, runs)
 
 
@@ -124,11 +177,10 @@ def _kalman_step(model: Calibration, quantiles: Tensor, left: int, key: Key) -> 
     # A run that failed gives way to a copy of one that did not. Their noise then parts them.
     rows = worked[torch.arange(len(quantiles), device=worked.device) % len(worked)]
     members, misfits = torch.special.ndtri(quantiles[rows].clamp(1e-9, 1 - 1e-9)), misfits[rows]
-    moves, changes = ((x - x.mean(0)) / len(rows) ** 0.5 for x in (members, misfits))
+    moves, changes = ((x - x.mean(0)).T / len(rows) ** 0.5 for x in (members, misfits))
     # The errors are inflated so that no step narrows the ensemble more than about tenfold.
-    damping = max(float(left), 0.01 * float(torch.linalg.matrix_norm(changes, 2)) ** 2)
-    noise = torch.empty_like(misfits).normal_(generator=generator)
-    total = changes.T @ changes
-    total.diagonal().add_(damping)
-    gain = torch.linalg.solve(total, changes.T @ moves)
-    return torch.special.ndtr(members - (misfits + damping**0.5 * noise) @ gain)  # type: ignore[no-any-return]
+    error = max(left**0.5, 0.1 * float(torch.linalg.matrix_norm(changes, 2)))
+    perturbed = misfits / error + torch.empty_like(misfits).normal_(generator=generator)
+    table = torch.cat([changes / error, perturbed.T], 1)
+    shift, _ = kalman_update(table[None], moves[None], shrink=False)
+    return torch.special.ndtr(members - shift[0].T)  # type: ignore[no-any-return]

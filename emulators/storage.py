@@ -14,9 +14,9 @@ from mizzle.emulators.covariance import Covariance
 from mizzle.emulators.emulator import Emulator
 from mizzle.emulators.ensemble import Container
 from mizzle.emulators.failures import Failures, failure_options, failure_process
-from mizzle.emulators.fitting import given_noise
 from mizzle.emulators.inputs import Inputs
 from mizzle.emulators.learning import Hyperparameters
+from mizzle.emulators.noise import given_noise
 from mizzle.emulators.options import Options
 from mizzle.emulators.output_warp import OutputWarp
 from mizzle.emulators.outputs import Output, cell_weights

@@ -124,16 +124,10 @@ def _from_mapping(data: Mapping[Any, Any], wanted: Sequence[str] | None) -> Tabl
         column = data[name]
         if isinstance(column, pd.Series):
             index = column.index if index is None else index
-            rows = (
-                matching_rows(index, column.index, (len(column), len(column)))
-                if len(index) == len(column)
-                else None
-            )
-            column = column if rows is None else column.iloc[rows]
-        values = as_numbers(
-            getattr(column, "data", column) if isinstance(column, xr.DataArray) else column,
-            f"Parameter {name!r}",
-        )
+            if len(index) == len(column):
+                rows = matching_rows(index, column.index, (len(index), len(column)))
+                column = column if rows is None else column.iloc[rows]
+        values = as_numbers(column, f"Parameter {name!r}")
         if isinstance(column, xr.DataArray):
             columns[str(name)] = column.copy(data=values)
         elif values.ndim > 1:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from mizzle.execution.checkpoints import CheckpointLike, Journal
+from mizzle.execution.checkpoints import Checkpoint, CheckpointLike, Journal
 from mizzle.execution.driver import drive
 from mizzle.execution.progress import Progress, Status
 from mizzle.execution.random import Key
@@ -40,6 +40,7 @@ class Tasks:
 
     workers: Workers = field(default_factory=Workers)
     progress: Progress = field(default_factory=lambda: Progress(False))
+    journal: Journal = field(default_factory=Journal)
 
     def gather(
         self, stage: str, function: Callable[[Item], Result], items: Sequence[Item]
@@ -61,8 +62,20 @@ def running(
     client: "Client | None" = None,
     checkpoint: CheckpointLike = None,
     progress: bool = False,
+    seed: int | None = 0,
 ) -> Iterator[Tasks]:
     """`identify` gives what a checkpoint of another run would differ in."""
-    journal = Journal(checkpoint, 0)
+    journal = Journal(checkpoint, seed)
     with journal.recording(identify):
-        yield Tasks(Workers(client), Progress(progress, journal))
+        yield Tasks(Workers(client), Progress(progress, journal), journal)
+
+
+@contextlib.contextmanager
+def beside(checkpoint: Checkpoint | None, name: str) -> Iterator[Checkpoint | None]:
+    """A checkpoint for one part of a run that keeps its own. It goes once that part has ended."""
+    if checkpoint is None:
+        yield None
+        return
+    path = checkpoint.path.expanduser().with_name(f"{checkpoint.path.name}.{name}")
+    yield checkpoint.model_copy(update={"path": path, "keep": False})
+    path.unlink(missing_ok=True)

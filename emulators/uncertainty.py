@@ -12,26 +12,26 @@ import xarray as xr
 from torch import Tensor
 
 from mizzle.dist.base import Distribution
-from mizzle.emulators.alignment import in_units_of, is_latitude, is_longitude, spread_over
-from mizzle.emulators.kernels import Matern
+from mizzle.emulators.alignment import in_units_like, is_latitude, is_longitude, spread_over
 from mizzle.emulators.outputs import Output
 from mizzle.emulators.tables import as_numbers, tensor_of
 from mizzle.errors import DataError, SettingsError, choices, listing
+from mizzle.operators.sphere import EARTH_RADIUS, unit_vectors
 
 MOST_DENSE_CELLS = 8000
-_EARTH_RADIUS_KM = 6371.0
 
 
 @dataclass(frozen=True)
 class Error:
     """A Gaussian error of standard deviation sqrt(scale^2 + (relative * observed)^2).
 
-    `scale` is a number, or an array or DataArray like the output. With `length`, errors at a
-    distance d have the correlation exp(-d / length). A number is in km on a map, and otherwise in
-    the coordinate's units, or days for dates. A mapping gives one for each dimension, with "km" for
-    the sphere; errors are independent along those that it leaves out. `covariance` is a matrix
-    over the output's cells, in place of all these. `factor` is the prior of an unknown number that
-    multiplies the standard deviations, and that calibration learns.
+    - `scale`: a number, or an array or DataArray like the output.
+    - `relative`: a share of the observed value.
+    - `length`: errors at a distance d have the correlation exp(-d / length). A number is in km on a
+      map, and otherwise in the coordinate's units, or days for dates. A mapping gives one for each
+      dimension, with "km" for the sphere; errors are independent along those that it leaves out.
+    - `covariance`: a matrix over the output's cells, in place of those three.
+    - `factor`: the prior of an unknown that multiplies the deviations, and that calibration learns.
     """
 
     scale: Any = None
@@ -91,7 +91,7 @@ def resolve(
         scale = torch.where(scale >= 0, scale, math.nan)
     else:
         slope = torch.ones_like(slope) if _states_units(scale, output) else slope
-        scale = in_units_of(scale, output.frame, what, difference=True)
+        scale = in_units_like(scale, output.frame, what, difference=True)
         scale = tensor_of(spread_over(scale, output.frame, what), like.device).flatten()
         if (scale < 0).any() or scale.isinf().any() or not error.relative >= 0:
             raise SettingsError(f"{what} is a standard deviation: finite, and not negative.")
@@ -116,7 +116,7 @@ def _from_matrix(error: Error, output: Output, what: str, slope: Tensor) -> Spre
     given, size = error.covariance, len(output.offset)
     if _states_units(given, output):
         squared = xr.DataArray(attrs={"units": f"({output.frame.attrs['units']})2"})
-        given, slope = in_units_of(given, squared, what, difference=True), torch.ones_like(slope)
+        given, slope = in_units_like(given, squared, what, difference=True), torch.ones_like(slope)
     if isinstance(given, xr.DataArray) and given.ndim == 2 and given.indexes:
         labels = next(iter(given.indexes.values()))
         axes = [given.indexes.get(dim, labels) for dim in given.dims]
@@ -160,9 +160,9 @@ def _by_distance(
                 f"{what} cannot have a length of {size} along {name!r}. {choices(name, known)}"
             )
         if name == "km" and latitude is not None and longitude is not None:
-            north, east = (np.deg2rad(c.variable.astype(float)) for c in (latitude, longitude))
-            parts = np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)
-            columns += [part * _EARTH_RADIUS_KM / size for part in parts]
+            north, east = (c.variable.set_dims(frame.sizes) for c in (latitude, longitude))
+            vectors = unit_vectors(north, east) * EARTH_RADIUS / (1e3 * size)
+            columns += [xr.Variable(frame.dims, part) for part in np.moveaxis(vectors, -1, 0)]
             covered |= {*latitude.dims, *longitude.dims}
         else:
             columns.append(xr.Variable(name, _positions(frame[name], what) / size))
@@ -173,8 +173,7 @@ def _by_distance(
 
     def correlation(cells: Tensor) -> Tensor:
         mode = "donot_use_mm_for_euclid_dist"
-        squares = torch.cdist(places[cells], places[cells], compute_mode=mode).square()
-        return Matern(smoothness=0.5).correlation(squares)
+        return torch.cdist(places[cells], places[cells], compute_mode=mode).neg_().exp_()
 
     return correlation
 

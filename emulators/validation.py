@@ -9,13 +9,13 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from mizzle.emulators.alignment import in_units_of, spread_over
+from mizzle.emulators.alignment import in_units_like, spread_over
 from mizzle.emulators.emulator import Emulator, fitted
 from mizzle.emulators.ensemble import OUTPUT, read_outputs
-from mizzle.emulators.fitting import fit_runs
+from mizzle.emulators.fitting import fit_runs, identity
 from mizzle.emulators.outputs import Output, cells_of
 from mizzle.emulators.tables import Table, frame_of
-from mizzle.emulators.tasks import Tasks
+from mizzle.emulators.tasks import running
 from mizzle.errors import DataError, SettingsError
 from mizzle.execution.simulators import RUN
 from mizzle.scores import crps_normal
@@ -27,7 +27,11 @@ Triples = dict[str, tuple[Tensor, Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Validation:
-    """`scores` has a row for each output. The Datasets hold each checked run."""
+    """`scores` has a row for each output: `r2`, `rmse`, `coverage`, `crps` and `runs`.
+
+    For each run that was checked, `simulated` has its outputs, and `mean` and `deviation` their
+    prediction.
+    """
 
     scores: pd.DataFrame
     simulated: xr.Dataset
@@ -40,17 +44,25 @@ class Validation:
 
 @torch.no_grad()
 def validate(
-    emulator: Any, parameters: Any = None, outputs: Any = None, *, folds: int | None = None
+    emulator: Any,
+    parameters: Any = None,
+    outputs: Any = None,
+    *,
+    folds: int | None = None,
+    **how: Any,
 ) -> Validation:
     """R2, root mean square error, the coverage of 95% intervals and the CRPS of each output.
 
-    By default each run is left out in turn, in closed form. With `folds`, everything is fitted
-    again that many times, each without a share of the runs. With `parameters` and `outputs`, those
-    new runs are predicted. A field's scores are pooled over its cells, about each cell's mean.
+    By default each run of `emulator` is left out in turn, in closed form. With `parameters` and
+    `outputs`, those new runs are predicted. With `folds`, everything is fitted again that many
+    times, each without a share of the runs; `how` may then have a `client`, a `checkpoint` and
+    `progress`. A field's scores are pooled over its cells, about each cell's mean.
     """
     inner = fitted(emulator)
     if (parameters is None) != (outputs is None) or (folds and outputs is not None):
         raise SettingsError("Give both parameters and outputs, or folds, or neither.")
+    if unknown := how.keys() - {"client", "checkpoint", "progress"}:
+        raise SettingsError(f"validate has no argument {unknown.pop()!r}.")
     if inner.regression is None:
         raise DataError("Every output is constant, so there is nothing to validate.")
     if outputs is not None:
@@ -61,7 +73,7 @@ def validate(
         rows = torch.nonzero(inner.used)[:, 0]
         rows = rows[inner.regression.checked] if folds is None else rows
         labels = inner.labels[rows.cpu().numpy()]
-        triples = _left_out(inner, rows) if folds is None else _in_folds(inner, rows, folds)
+        triples = _left_out(inner, rows) if folds is None else _in_folds(inner, rows, folds, how)
     frame = frame_of({RUN: len(labels)}, {RUN: labels})
     scores: dict[str, dict[str, float]] = {}
     for name, triple in triples.items():
@@ -98,7 +110,7 @@ def _left_out(emulator: Emulator, rows: Tensor) -> Triples:
     return triples
 
 
-def _in_folds(emulator: Emulator, rows: Tensor, folds: int) -> Triples:
+def _in_folds(emulator: Emulator, rows: Tensor, folds: int, how: dict[str, Any]) -> Triples:
     if not isinstance(folds, int) or not 2 <= folds <= len(rows):
         raise SettingsError(f"folds must be a whole number from 2 to {len(rows)}, not {folds!r}.")
     inputs, triples = emulator.inputs, {}
@@ -111,12 +123,13 @@ def _in_folds(emulator: Emulator, rows: Tensor, folds: int) -> Triples:
     # Runs with the same parameters stay together, or each would give the others away.
     groups = torch.from_numpy(pd.factorize(pd.Series(map(bytes, table.values)))[0]).to(rows.device)
     fold_of = groups[rows].unique(return_inverse=True)[1] % folds
-    for fold in fold_of.unique():
-        out = fold_of == fold
-        refit = fit_runs(table, runs, emulator.container, emulator.options, Tasks(), rows[out])
-        moments = refit.columns(refit.inputs.unit(inputs.design[rows[out]]))
-        for name, (_, mean, deviation) in triples.items():
-            mean[out], deviation[out] = _cells(refit, refit.output(name), *moments)
+    options = emulator.options
+    with running(lambda: {**identity(table, runs, options), "folds": folds}, **how) as tasks:
+        for out in (fold_of == fold for fold in fold_of.unique()):
+            refit = fit_runs(table, runs, emulator.container, options, tasks, rows[out])
+            moments = refit.columns(refit.inputs.unit(inputs.design[rows[out]]))
+            for name, (_, mean, deviation) in triples.items():
+                mean[out], deviation[out] = _cells(refit, refit.output(name), *moments)
     return triples
 
 
@@ -131,7 +144,7 @@ def _on_new_runs(emulator: Emulator, table: Table, outputs: Any) -> Triples:
         if len(output.columns):
             what = f"The simulated {name}"
             frame = frame_of({RUN: len(values), **output.frame.sizes}, output.frame.coords)
-            given = in_units_of(array, output.frame, what)
+            given = in_units_like(array, output.frame, what)
             given = given if given.indexes else given.to_numpy()
             truth = values.new_tensor(spread_over(given, frame, what, repeat=False))
             mean, deviation = _cells(emulator, output, *moments)

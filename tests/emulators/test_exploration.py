@@ -74,7 +74,7 @@ def test_a_field_has_indices_for_each_cell_and_everything_plots(of_field, tmp_pa
     ):
         figure = plot(result)
         figure.savefig(tmp_path / "figure.png", dpi=30)
-        assert figure.axes[0].get_title() == "tas" and figure.axes[0].has_data()
+        assert figure.axes[0].get_title().startswith("tas") and figure.axes[0].has_data()
 
 
 def test_implausibility_is_the_standardised_distance(toy, of_numbers):

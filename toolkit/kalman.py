@@ -2,11 +2,13 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from mizzle.execution.linalg import log_diagonal
 
 # Squaring the observations' weights loses their smaller ones once the largest passes this.
 _WELL_CONDITIONED = {torch.float32: 1e3, torch.float64: 1e7}
@@ -18,6 +20,18 @@ _LARGEST_BATCHED_EIGH = 32
 def largest(values: Tensor) -> float:
     """The greatest of `values`, or NaN. Inside `vmap` it is that of all the draws."""
     return float(torch.func.debug_unwrap(values).max())
+
+
+class Moments(NamedTuple):
+    mean: Tensor
+    variance: Tensor
+
+
+def moments(members: Tensor, dim: int = 0) -> Moments:
+    """Of the ensemble along `dim`. It is several times as fast as torch.var along an early axis."""
+    mean = members.mean(dim, keepdim=True)
+    squares = (members - mean).pow_(2).sum(dim)
+    return Moments(mean.squeeze(dim), squares / (members.shape[dim] - 1))
 
 
 def kalman_update(
@@ -81,7 +95,7 @@ def evidence(table: Tensor) -> Tensor:
     products = torch.bmm(table[..., :members].mT, table)
     factor, failed = torch.linalg.cholesky_ex(_plus_identity(products[..., :members]))
     explained = torch.linalg.solve_triangular(factor, products[..., members:], upper=False)
-    volume = 2 * factor.diagonal(0, 1, 2).log().sum(1)
+    volume = 2 * log_diagonal(factor)
     return torch.where(failed == 0, (members - 1) * explained.square().sum((1, 2)) - volume, -1e30)
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import linalg
 
-from mizzle.assimilation import algebra
+from mizzle import kalman
 
 
 @given(
@@ -24,7 +24,7 @@ def test_every_route_gives_the_kalman_update(
     innovations = rng.normal(size=(problems, observations, 2))
     anomalies = rng.normal(size=(problems, variables, members))
     table = torch.tensor(np.concatenate([spread, innovations], 2))
-    shift, shrunk = algebra.kalman_update(table, torch.tensor(anomalies), shrink=shrink)
+    shift, shrunk = kalman.kalman_update(table, torch.tensor(anomalies), shrink=shrink)
     precision = np.eye(members) + spread[-1].T @ spread[-1]
     weights = np.linalg.solve(precision, spread[-1].T @ innovations[-1])
     np.testing.assert_allclose(shift[-1], anomalies[-1] @ weights, atol=1e-7)
@@ -41,8 +41,8 @@ def test_the_iterations_for_a_gpu_find_the_inverse_root(device, bound, dtype, to
     gram = torch.tensor(basis * values @ basis.T, dtype=dtype, device=device)[None]
     expected = basis * (1 + values) ** -0.5 @ basis.T
     identity = torch.eye(40, dtype=dtype, device=device)[None]
-    inverse, root = algebra.by_chebyshev_series(gram, identity, bound)
-    for found in (root, algebra.by_newton_schulz(gram, bound)):
+    inverse, root = kalman.by_chebyshev_series(gram, identity, bound)
+    for found in (root, kalman.by_newton_schulz(gram, bound)):
         np.testing.assert_allclose(found[0].cpu(), expected, atol=tolerance)
     np.testing.assert_allclose(inverse[0].cpu(), expected @ expected, atol=tolerance)
 
@@ -50,7 +50,7 @@ def test_the_iterations_for_a_gpu_find_the_inverse_root(device, bound, dtype, to
 def test_rotations_keep_the_moments_and_favour_no_member():
     anomalies = torch.tensor(np.random.default_rng(0).normal(size=(6, 3)))
     anomalies -= anomalies.mean(0)
-    rotations = algebra.random_rotations(4000, torch.Generator().manual_seed(0), anomalies)
+    rotations = kalman.random_rotations(4000, torch.Generator().manual_seed(0), anomalies)
     turned = rotations[0] @ anomalies
     np.testing.assert_allclose(turned.sum(0), 0, atol=1e-12)
     np.testing.assert_allclose(turned.T @ turned, anomalies.T @ anomalies, atol=1e-12)
