@@ -41,6 +41,13 @@ class Cost:
     cpu: float
     megabytes: float
 
+    def __add__(self, then):
+        peak = max(self.megabytes, then.megabytes)
+        return Cost(self.wall + then.wall, self.cpu + then.cpu, peak)
+
+    def __mul__(self, share):
+        return Cost(share * self.wall, share * self.cpu, self.megabytes)
+
 
 def timed(function, repeats=1, within=math.inf):
     """The function's result, and its least seconds in `repeats` calls, or `within` of CPU time.

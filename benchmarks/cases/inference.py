@@ -1,13 +1,14 @@
 """Inference."""
 
 import itertools
-from dataclasses import replace
 from functools import partial
 
 import harness
 import numpy as np
 import xarray as xr
+from launcher import JAX_SETTINGS
 from scipy import optimize, stats
+from scoring import ess
 
 import mizzle as mz
 from cases import LIMIT, USER_CODE, Job, case, command, near, recovers, seed_from, user_code
@@ -84,24 +85,33 @@ def arrays(data, **more):
     return {name: array.to_numpy() for name, array in data.items()} | more
 
 
-def on_jax(sampler, name, data, exact):
-    """A sampler is charged its warm-up, and the share of a longer run that gives the ESS."""
+def on_jax(job, **inputs):
+    """A job's result and cost, and that of compiling it, on one core."""
+    settings = JAX_SETTINGS | {"JAX_NUM_CPU_DEVICES": "1"}
+    settings["XLA_FLAGS"] += " " + harness.ONE_THREAD["XLA_FLAGS"]
+    job = f"numpyro_cases:{job}"
+    return harness.peer("general", job, limit=LIMIT, environment=settings, **inputs)
+
+
+def sampler(module, name, data, exact):
+    """It is charged its warm-up, and the share of a longer run that gives the ESS."""
 
     def measure(_):
-        from launcher import JAX_SETTINGS
-        from scoring import ess
-
-        one_core = JAX_SETTINGS | {"JAX_NUM_CPU_DEVICES": "1"}
-        one_core["XLA_FLAGS"] += " " + harness.ONE_THREAD["XLA_FLAGS"]
-        inputs = {"sampler": sampler, "name": name, "data": data, "batches": 16}
-        (draws, notes), cost, compiling = harness.peer(
-            "general", "numpyro_cases:sampling", limit=LIMIT, environment=one_core, **inputs
-        )
+        inputs = {"sampler": module, "name": name, "data": data, "batches": 16}
+        (draws, notes), cost, compiling = on_jax("sampling", **inputs)
         has_moments(draws, exact)
         sampling = notes["sampling"] / cost.wall
         share = 1 - sampling + sampling * ESS / ess(draws, notes.get("particles"))
-        cost = replace(cost, wall=share * cost.wall, cpu=share * cost.cpu)
-        return cost, replace(cost, wall=cost.wall + compiling.wall, cpu=cost.cpu + compiling.cpu)
+        return cost * share, cost * share + compiling
+
+    return measure
+
+
+def approximation(data, exact):
+    def measure(_):
+        draws, cost, compiling = on_jax("approximating", name="canopy", data=data)
+        has_moments(draws, exact)
+        return cost, cost + compiling
 
     return measure
 
@@ -116,7 +126,7 @@ def on_pyro(data, exact):
                 has_moments(draws, exact)
             except AssertionError:
                 continue
-            return (replace(cost, wall=seconds, cpu=seconds * cost.cpu / cost.wall),)
+            return (cost * (seconds / cost.wall),)
         raise AssertionError("none of Pyro's fits is accurate")
 
     return measure
@@ -144,10 +154,11 @@ def light_response(size, rng, method):
     job = fitting("canopy", data, rng, is_exact(exact), method, error=error)
     plain = arrays(data, error=error)
     job.peers = {
-        "smc": {"BlackJAX SMC": on_jax("blackjax_smc", "canopy", plain, exact)},
-        "hmc": {"BlackJAX ChEES": on_jax("blackjax_chees", "canopy", plain, exact)},
-        "nuts": {"NumPyro": on_jax("numpyro_nuts", "canopy", plain, exact)},
+        "smc": {"BlackJAX SMC": sampler("blackjax_smc", "canopy", plain, exact)},
+        "hmc": {"BlackJAX ChEES": sampler("blackjax_chees", "canopy", plain, exact)},
+        "nuts": {"NumPyro": sampler("numpyro_nuts", "canopy", plain, exact)},
         "svi": {"Pyro": on_pyro(plain, exact)},
+        "laplace": {"NumPyro with SciPy": approximation(plain, exact)},
     }.get(method, {})
     return job
 
@@ -173,7 +184,7 @@ def hierarchy(size, rng):
     exact = {"level": moments(level, weights), "spread": moments(np.exp(log_spread), weights)}
     data = xr.Dataset({"years": ("station", years), "storms": ("station", counts)})
     job = fitting("storms", data, rng, is_exact(exact))
-    job.peers = {"NumPyro": on_jax("numpyro_nuts", "storms", arrays(data), exact)}
+    job.peers = {"NumPyro": sampler("numpyro_nuts", "storms", arrays(data), exact)}
     return job
 
 
@@ -182,6 +193,18 @@ def mixture(size, rng):
     data = xr.Dataset({"anomaly": ("reading", rng.normal(3.1 * (rng.random(size) < 0.3)))})
     check = partial(recovers, truth={"share": 0.3, "rise": 3.1}, narrower_than=0.4)
     return fitting("regimes", data, rng, check)
+
+
+# The covariance is factored once, and each draw needs one triangular solve.
+@case("auto, a known covariance", 29, "{} readings", growth=100, memory=100)
+def known_covariance(size, rng):
+    covariance = 0.7 ** abs(np.subtract.outer(np.arange(size), np.arange(size)))
+    bias = rng.multivariate_normal(np.full(size, 1.7), covariance)
+    weights = np.linalg.solve(covariance, np.ones(size))
+    precision = weights.sum() + 1 / 9
+    exact = {"offset": (weights @ bias / precision, precision**-0.5)}
+    data = xr.Dataset({"bias": ("row", bias), "covariance": (("row", "column"), covariance)})
+    return fitting("shared_errors", data, rng, is_exact(exact))
 
 
 @case("auto, correlated errors", 211, "{} uneven times")

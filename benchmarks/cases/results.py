@@ -3,12 +3,13 @@
 from functools import partial
 from pathlib import Path
 
+import arviz_stats
+import numpy as np
 import xarray as xr
-from harness import NotInstalledError
 
 import mizzle as mz
-from cases import Job, beside, case, near, seed_from, user_code
-from cases.inference import ERROR, canopy_data
+from cases import REPEATS, Job, beside, case, near, seed_from, user_code
+from cases.inference import ERROR, arrays, canopy_data, on_jax
 
 
 def made_fit(rng, scalars=3, cells=0):
@@ -27,31 +28,36 @@ def predict(size, rng):
     model = partial(user_code.canopy, data, ERROR)
     fit = mz.infer(model, "laplace", seed=seed, progress=False)
 
-    def check(result):
-        flux = result["posterior_predictive"]["flux"]
-        scores = (data["flux"] - flux.mean(("chain", "draw"))) / flux.std(("chain", "draw"))
-        near(scores.std(), 1, 0.25)
+    def scatters_alike(flux):
+        flux = np.reshape(flux, (-1, size))
+        near(np.std((data["flux"].to_numpy() - flux.mean(0)) / flux.std(0)), 1, 0.25)
 
-    return Job(lambda: mz.predict(model, fit, seed=seed), check)
+    def numpyro(ours):
+        draws = {name: own.to_numpy().ravel() for name, own in ours["posterior"].items()}
+        inputs = {"name": "canopy", "data": arrays(data, error=ERROR, flux=None), "draws": draws}
+        theirs, cost, compiling = on_jax("predicting", **REPEATS, **inputs)
+        assert theirs["flux"].size == ours["posterior_predictive"]["flux"].size
+        scatters_alike(theirs["flux"])
+        return cost, cost + compiling
+
+    return Job(
+        lambda: mz.predict(model, fit, seed=seed),
+        lambda result: scatters_alike(result["posterior_predictive"]["flux"].to_numpy()),
+        peers={"NumPyro": numpyro},
+    )
 
 
 @case("summary", 131, "{} cells, 2,012 draws")
 def summary(size, rng):
     fit = made_fit(rng, cells=size)
 
-    def arviz(ours):
-        try:
-            from arviz_stats import summary
-        except ImportError as error:
-            raise NotInstalledError from error
-        theirs = partial(summary, fit, round_to="none")
-        return beside(theirs, lambda a, b: near(a["r_hat"], b["r_hat"], 1e-3))(ours)
-
     def check(table):
         near(table["mean"][3:], fit["posterior"]["field"].mean(("chain", "draw")), 1e-9)
         near(table["r_hat"], 1, 0.02)
 
-    return Job(lambda: mz.summary(fit), check, peers={"ArviZ": arviz})
+    theirs = partial(arviz_stats.summary, fit, round_to="none")
+    peer = beside(theirs, lambda ours, theirs: near(ours["r_hat"], theirs["r_hat"], 1e-3))
+    return Job(lambda: mz.summary(fit), check, peers={"ArviZ": peer})
 
 
 def same_draws(fit, other):

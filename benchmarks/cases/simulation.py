@@ -52,8 +52,8 @@ def on_dapper(model, names, start, dt, steps, every):
     """Its Runge-Kutta steps from the same start, which agree until chaos parts them."""
 
     def check(ours, theirs):
-        first = np.stack([ours[name].isel(time=1) for name in names], -1)
-        near(first.reshape(theirs[1].shape), theirs[1], 1e-8)
+        parts = [ours[name].isel(time=1).values.reshape(*start.shape[:-1], -1) for name in names]
+        near(np.concatenate(parts, -1), theirs[1], 1e-8)
 
     inputs = {"model": model, "start": start, "dt": dt, "steps": steps, "every": every}
     return {"DAPPER": apart("dapper", "dapper_cycles:running", check, **inputs)}
@@ -99,7 +99,11 @@ def two_scales(size, rng):
         return np.append(ring(x, 20 - y.reshape(13, 17).sum(1)), fast)
 
     options, check = {"size": 13, "fast_size": 17, "dt": 0.002}, follows(tendency, "xy", 0.02)
-    return simulating("TwoScaleLorenz96", options, 0.01, 100, rng, check, members=size)
+    x, y = rng.normal(3, 4, (size, 13)), rng.normal(0, 0.2, (size, 13, 17))
+    initial = xr.Dataset({"x": (("member", "site"), x), "y": (("member", "site", "fast"), y)})
+    job = simulating("TwoScaleLorenz96", options, 0.01, 100, rng, check, initial)
+    job.peers = on_dapper((13, 17), "xy", np.hstack([x, y.reshape(size, -1)]), 0.002, 500, 5)
+    return job
 
 
 @case("your own ODE", 230, "{} steps")

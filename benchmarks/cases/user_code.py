@@ -47,6 +47,13 @@ def drift(observations):
     mz.sample("bias", errors, obs=observations["bias"], dims="hour")
 
 
+def shared_errors(observations):
+    offset = mz.sample("offset", dist.Normal(0, 3))
+    mean = offset * torch.ones(observations.sizes["row"])
+    errors = dist.MultivariateNormal(mean, observations["covariance"].to_numpy())
+    mz.sample("bias", errors, obs=observations["bias"], dims="row")
+
+
 def gauge():
     level = mz.sample("level", dist.Normal(0, 10))
     mz.sample("height", dist.Normal(level, 1), dims="reading")

@@ -4,7 +4,7 @@ import dapper.da_methods as methods
 import dapper.mods as modelling
 import numpy as np
 from dapper import rc, set_seed
-from dapper.mods import Lorenz63, Lorenz96
+from dapper.mods import Lorenz63, Lorenz96, LorenzUV
 from dapper.tools import progressbar
 from dapper.tools.localization import nd_Id_localization
 
@@ -13,10 +13,16 @@ MODELS = {"Lorenz63": Lorenz63, "Lorenz96": Lorenz96}
 
 
 def running(model, start, dt, steps, every):
+    """`model` is a name, or the two sizes of a two-scale Lorenz-96."""
+    if model in MODELS:
+        step = MODELS[model].step
+    else:
+        step = modelling.with_rk4(LorenzUV.model_instance(*model).dxdt, autonom=True)
+
     def run():
         state, kept = start, [start]
         for count in range(1, steps + 1):
-            state = MODELS[model].step(state, 0.0, dt)
+            state = step(state, 0.0, dt)
             if count % every == 0:
                 kept.append(state)
         return np.array(kept)

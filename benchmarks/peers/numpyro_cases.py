@@ -1,10 +1,13 @@
 """The models of benchmarks/cases/user_code.py, for the samplers that run on JAX."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from numpyro import sample
-from peers import blackjax_chees, blackjax_smc, numpyro_nuts
+from numpyro.infer import Predictive
+from peers import blackjax_chees, blackjax_smc, jax_start, numpyro_nuts
+from peers.jax_target import Target
 from peers.numpyro_models import MODELS
 
 SAMPLERS = {
@@ -38,3 +41,26 @@ def sampling(sampler, name, data, batches):
     # The first call still loads the compiled code.
     draw(1, 1)
     return lambda: draw(0, batches)
+
+
+def approximating(name, data):
+    """4,000 draws from a Laplace approximation."""
+    target = Target(name, data)
+    laplace, values = jax_start.prepare(name, target), jax.jit(target.values)
+
+    def draw():
+        mode, root = laplace(0)
+        normals = np.random.default_rng(0).normal(size=(1, 4000, target.size))
+        return jax.device_get(values(mode + normals @ root.T))
+
+    draw()
+    return draw
+
+
+def predicting(name, data, draws):
+    @jax.jit
+    def predict(draws):
+        return Predictive(MODELS[name], draws, parallel=True)(jax.random.key(0), data)
+
+    compiled = predict.lower(draws).compile()
+    return lambda: jax.device_get(compiled(draws))
