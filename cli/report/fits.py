@@ -58,8 +58,8 @@ def of_fit(fit: xr.DataTree) -> Report:
     is_spread = not fit.attrs.get("point_estimate")
     if not is_spread:
         report.cautions.append(_POINT_ESTIMATE)
-    observed = fit["observed_data"].dataset if "observed_data" in fit.children else {}
-    if observed and not any(array.notnull().any() for array in observed.values()):
+    observed = fit["observed_data"].data_vars.values() if "observed_data" in fit.children else ()
+    if observed and not any(array.notnull().any() for array in observed):
         report.cautions.append("Every observation is missing, so none has shaped the posterior.")
     _checks(report, fit.attrs)
     _describe(report, "Posterior", fit["posterior"].to_dataset(), fit.attrs)
@@ -118,7 +118,7 @@ def _describe(report: Report, title: str, draws: xr.Dataset, attrs: dict[Any, An
 
 def _checks(report: Report, attrs: dict[Any, Any]) -> None:
     rows = {
-        name: (round(attrs[key], 0 if key.startswith("ess") else 3), meaning)
+        name: (round(attrs[key], 0 if key.startswith("ess") else 3 + (key == "r_hat")), meaning)
         for key, (name, meaning) in _CHECKS.items()
         if key in attrs
     }

@@ -123,6 +123,9 @@ def _geography(array: xr.DataArray) -> list[xr.DataArray]:
     if not {"latitude", "longitude"} <= found.keys():
         return []
     dims = [dim for dim in array.dims if dim in found["latitude"].dims]
+    # Positions that change in time are tracks.
+    if set(dims) != set(found["longitude"].dims) or "time" in [role_of(d, {}) for d in dims]:
+        return []
     north, east = (found[role].transpose(*dims) for role in ("latitude", "longitude"))
     east = east if np.ptp(east.to_numpy()) < 180 else east.copy(data=east.to_numpy() % 360)
     is_usable = min(north.shape) > 1 and north.notnull().all() and np.ptp(east.to_numpy()) < 180

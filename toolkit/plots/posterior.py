@@ -3,13 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import FigureBase
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from mizzle.errors import DataError
 from mizzle.plots import layout
 from mizzle.plots.layout import MOST_PANELS, Names
 
@@ -20,38 +22,54 @@ _LEAST_LOSS_RANGE = 0.1
 def marginals(
     fit: xr.DataTree,
     variables: Names = None,
-    truth: Mapping[str, float] | None = None,
+    truth: Mapping[str, ArrayLike] | None = None,
     figure: FigureBase | None = None,
 ) -> FigureBase:
     """Prior against posterior: a histogram of each quantity, with its 90% interval.
 
-    `variables` are by default the first 16 scalars and entries of small arrays; an array that is
-    named gives its first 16 entries. `truth` marks values, by names such as "speed" or "level[north]". The prior is drawn
-    for what the fit's group `prior` holds. `fit` may also be `mz.predict`'s draws from the prior.
+    The prior is drawn where the group `prior` of `fit` has it. That may be its only group, as from
+    `mz.predict`.
+
+    variables: by default the first 16 scalars and entries of small arrays. An array that is named
+        gives its first 16 entries.
+    truth: values to mark, by variable: a number, or an array of its shape.
     """
-    entries = quantities(fit, variables)
-    figure, all_axes = layout.panels(len(entries), figure, (2.5, 2.2) if entries[2:] else (4.2, 2.8))
-    has_both = {"prior", "posterior"} <= fit.children.keys()
-    prior = fit["prior"].to_dataset() if has_both else xr.Dataset()
+    entries, kind = quantities(fit, variables), kind_of(fit)
+    marks = {name: _shaped(value, fit[kind].dataset, name) for name, value in (truth or {}).items()}
+    size = (2.5, 2.2) if len(entries) > 2 else (4.2, 2.8)
+    figure, all_axes = layout.panels(len(entries), figure, size)
+    prior = fit["prior"].dataset if kind == "posterior" and "prior" in fit.children else {}
     for axes, (entry, name, place) in zip(all_axes, entries, strict=True):
         draws = layout.known_draws(entry)
+        is_shared = name in prior and place.keys() <= prior[name].sizes.keys()
+        before = layout.known_draws(prior[name].isel(place)) if is_shared else draws[:0]
         if len(draws) == 1:
             axes.axvline(draws[0], label="estimate")
         else:
-            is_shared = name in prior and place.keys() <= prior[name].sizes.keys()
-            before = layout.known_draws(prior[name].isel(place)) if is_shared else None
-            histograms(axes, draws, before, kind_of(fit))
-            if before is not None and len(before):
-                # A wide prior is a line along the floor, which says nothing of its width.
-                low, _, high = np.quantile(before, layout.LEVELS)
-                digits = int(np.clip(2.5 + np.log10(abs(high) / (high - low or 1) + 1), 3, 9))
-                span = f"prior 90%: {low:.{digits}g} to {high:.{digits}g}"
-                axes.set_title(span, fontsize="small", color="0.35")
-        if truth and entry.name in truth:
-            axes.axvline(truth[str(entry.name)], color="tab:red", label="truth")
+            histograms(axes, draws, before, kind)
+        if len(before):
+            # A wide prior is a line along the floor, which says nothing of its width.
+            low, _, high = np.quantile(before, layout.LEVELS)
+            digits = int(np.clip(2.5 + np.log10(abs(high) / (high - low or 1) + 1), 3, 9))
+            span = f"prior 90%: {low:.{digits}g} to {high:.{digits}g}"
+            axes.set_title(span, fontsize="small", color="0.35")
+        if name in marks:
+            axes.axvline(float(marks[name].isel(place)), color="tab:red", label="truth")
         axes.set(xlabel=layout.label(entry), ylabel="density", yticks=[])
     layout.shared_legend(figure, all_axes)
     return figure
+
+
+def _shaped(value: ArrayLike, draws: xr.Dataset, name: str) -> xr.DataArray:
+    """`value` as one draw of the variable `name`."""
+    (name,) = layout.chosen(name, draws)
+    like = draws[name].isel(chain=0, draw=0, drop=True)
+    try:
+        if isinstance(value, xr.DataArray):
+            value = value.reindex_like(like).transpose(*like.dims)
+        return like.copy(data=np.broadcast_to(value, like.shape))
+    except ValueError:
+        raise DataError(f"The truth of {name!r} must have its sizes, {dict(like.sizes)}.") from None
 
 
 def traces(
@@ -118,15 +136,11 @@ def _entries(array: xr.DataArray) -> Iterator[tuple[xr.DataArray, str, dict[str,
 
 
 def histograms(
-    axes: Axes,
-    draws: NDArray[np.float64],
-    prior: NDArray[np.float64] | None = None,
-    name: str = "posterior",
+    axes: Axes, draws: NDArray[np.float64], prior: NDArray[np.float64], name: str
 ) -> None:
     """Both as densities on one scale. Whole numbers get a bar each."""
     if not len(draws):
         return
-    prior = draws[:0] if prior is None else prior
     layout.compact_ticks(axes)
     axes.set(ylabel="density", yticks=[])
     first, low, high, last = np.quantile(draws, [0.003, 0.05, 0.95, 0.997])
@@ -146,15 +160,8 @@ def histograms(
     axes.axvspan(low, high, color="0.92", label="90% interval", zorder=0)
     axes.stairs(_density(draws, edges), edges, fill=True, color="tab:blue", label=name)
     if len(prior):
-        axes.stairs(
-            _density(prior, coarse),
-            coarse,
-            baseline=None,
-            color="tab:orange",
-            lw=2,
-            label="prior",
-            zorder=3,
-        )
+        style: dict[str, Any] = {"color": "tab:orange", "lw": 2, "zorder": 3, "baseline": None}
+        axes.stairs(_density(prior, coarse), coarse, label="prior", **style)
 
 
 def _density(draws: NDArray[np.float64], edges: NDArray[np.float64]) -> NDArray[np.float64]:

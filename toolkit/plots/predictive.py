@@ -33,7 +33,7 @@ def predictions(
     figure, all_axes = layout.panels(len(parts), figure, (6.4, 3.2) if is_long else (4.8, 2.8), 2)
     for axes, (draws, seen) in zip(all_axes, parts, strict=True):
         if draws.ndim == len(layout.sample_dims(draws)):
-            histograms(axes, layout.known_draws(draws), name=f"{kind} predictions")
+            histograms(axes, layout.known_draws(draws), np.empty(0), f"{kind} predictions")
             axes.axvline(float(seen), color="k", label="observed")
             axes.set_xlabel(layout.label(seen))
         elif _is_series(draws, seen):

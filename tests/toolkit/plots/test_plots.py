@@ -67,6 +67,9 @@ def test_pairs_traces_and_loss():
         sample_stats={"diverging": (DRAWS, diverging)},
         optimisation={"loss": ("step", [9.0, 4.0, 3.0, 2.5])},
     )
+    for truth in ([1, 2], xr.DataArray([2, 1], {"zone": ["south", "north"]})):
+        marked = mz.plots.marginals(fit, truth={"b": truth}).axes
+        assert [axes.lines[0].get_xdata()[0] for axes in marked] == [1, 2]
     (axes,) = drawn(mz.plots.pairs(fit))
     assert (axes.get_xlabel(), axes.get_ylabel()) == ("b[north]", "b[south]")
     assert set(map(tuple, axes.lines[0].get_xydata())) == set(map(tuple, draws.reshape(-1, 2)))
@@ -215,6 +218,8 @@ def test_mistakes_are_named():
     run = xr.Dataset({"x": ("zone", [1, 2])}, {"zone": ["n", "s"]})
     for attempt, message in (
         (lambda: mz.plots.marginals(fit, "sped"), "Did you mean 'speed'"),
+        (lambda: mz.plots.marginals(fit, truth={"sped": 1}), "Did you mean 'speed'"),
+        (lambda: mz.plots.marginals(fit, truth={"speed": [1, 2]}), "must have its sizes"),
         (lambda: mz.plots.marginals(run), "group 'posterior'"),
         (lambda: mz.plots.pairs(fit), "two quantities"),
         (lambda: mz.plots.loss(fit), "svi"),
