@@ -1,6 +1,7 @@
 """The variables of one file, on their way to a Dataset."""
 
-import math
+import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,13 +76,15 @@ class Contents:
     def take(self, dim: str, indexer: Any) -> None:
         """Keep the entries `indexer` along `dim`. An integer drops the dimension."""
         for name, variable in self.variables.items():
-            if dim in variable.dims and is_lazy(variable):
-                own = np.arange(variable.sizes[dim])[indexer]
-                self.variables[name] = variable.isel({dim: own})
-            elif dim in variable.dims:
-                values = _take(variable.data, indexer, variable.dims.index(dim))
-                dims = [d for d in variable.dims if d != dim or values.ndim == variable.ndim]
-                self.variables[name] = new_variable(dims, values, variable.attrs)
+            self.variables[name] = _taken(variable, dim, indexer)
+
+    def reorder(self, orders: Mapping[str, NDArray[np.intp]]) -> None:
+        """`take` along several dimensions, in one pass over a large field."""
+        for name, variable in self.variables.items():
+            own = {dim: order for dim, order in orders.items() if dim in variable.dims}
+            if own and not _moved_in_place(variable, own):
+                for dim, order in own.items():
+                    self.variables[name] = _taken(self.variables[name], dim, order)
 
     def expand(self, dim: str, names: list[str]) -> None:
         """Give `names` a first dimension of length one."""
@@ -101,18 +104,51 @@ def new_variable(dims: Any, values: Any, attrs: Any = None) -> xr.Variable:
     return xr.Variable(tuple(dims), np.asarray(values), attrs, fastpath=np.ndim(values) > 0)
 
 
-def _take(values: NDArray[Any], indexer: Any, axis: int) -> NDArray[Any]:
-    if not isinstance(indexer, np.ndarray) or indexer.dtype == bool:
-        return values[(*[slice(None)] * axis, indexer, ...)]
-    inner = math.prod(values.shape[1:])
-    if (
-        not axis
-        or len(indexer) != values.shape[axis]
-        or values.size <= _IN_CACHE
-        or not values.flags.writeable
-    ):
-        return values.take(indexer, axis)
-    # A large field is reordered in place, which needs no second copy of it.
-    for start in range(0, len(values), step := max(_IN_CACHE // inner, 1)):
-        values[start : start + step] = values[start : start + step].take(indexer, axis)
-    return values
+def _taken(variable: xr.Variable, dim: str, indexer: Any) -> xr.Variable:
+    if dim not in variable.dims:
+        return variable
+    if is_lazy(variable):
+        return variable.isel({dim: np.arange(variable.sizes[dim])[indexer]})
+    axis = variable.dims.index(dim)
+    if isinstance(indexer, np.ndarray) and indexer.dtype != bool:
+        values = variable.data.take(indexer, axis)
+    else:
+        values = variable.data[(*[slice(None)] * axis, indexer, ...)]
+    dims = [own for own in variable.dims if own != dim or values.ndim == variable.ndim]
+    return new_variable(dims, values, variable.attrs)
+
+
+def _moved_in_place(variable: xr.Variable, orders: Mapping[str, NDArray[np.intp]]) -> bool:
+    """Flip and roll a large field by slices, which needs no second copy of it. Says if it could."""
+    if variable.size <= _IN_CACHE or is_lazy(variable) or not variable.data.flags.writeable:
+        return False
+    first = min(variable.dims.index(dim) for dim in orders)
+    runs = [
+        _runs(orders.get(str(dim), np.arange(size)), size)
+        for dim, size in list(variable.sizes.items())[first:]
+    ]
+    if not all(runs) or not variable.data.flags.c_contiguous:
+        return False
+    maps = variable.data.reshape(-1, *variable.shape[first:])
+    step = max(_IN_CACHE // maps[0].size, 1)
+    spare = np.empty_like(maps[:step])
+    for start in range(0, len(maps), step):
+        part = maps[start : start + step]
+        for pieces in itertools.product(*runs):
+            sources, targets = zip(*pieces, strict=True)
+            spare[: len(part), *targets] = part[:, *sources]
+        part[...] = spare[: len(part)]
+    return True
+
+
+def _runs(order: NDArray[np.intp], size: int) -> list[tuple[slice, slice]]:
+    """Where each stretch of neighbours comes from and goes, if there are few and none is lost."""
+    breaks = np.flatnonzero(np.abs(np.diff(order)) != 1) + 1
+    if len(order) != size or len(breaks) > 2:
+        return []
+    runs = []
+    for start, stop in itertools.pairwise([0, *breaks, size]):
+        step = -1 if order[stop - 1] < order[start] else 1
+        end = order[stop - 1] + step
+        runs.append((slice(order[start], None if end < 0 else end, step), slice(start, stop)))
+    return runs

@@ -21,7 +21,7 @@ def find_sentinels(values: NDArray[Any], least: float = 0) -> list[float]:
     found: list[float] = []
     while values.size:
         low, high = float(np.fmin.reduce(values, None)), float(np.fmax.reduce(values, None))
-        ends = [end for end in {low, high} if abs(end) > least and _is_code(end)]
+        ends = [end for end in {low, high} if abs(end) > least and is_code(end)]
         if not ends:
             break
         found += ends
@@ -45,5 +45,6 @@ def _stands_apart(code: float, low: float, high: float) -> bool:
     return max(low - code, code - high) > max(high - low, share * abs(code))
 
 
-def _is_code(value: float) -> bool:
-    return abs(value) > 9.9 and bool((np.abs(_CODES - value) <= 2e-7 * abs(value)).any())
+def is_code(value: float) -> bool:
+    size = abs(float(value))
+    return size > 9.9 and bool((np.abs(_CODES - value) <= 2e-7 * size).any())

@@ -138,7 +138,9 @@ def numbers_like(frame: Frame, dim: str, label: xr.Variable, name: str) -> Float
 
 def as_angles(values: NDArray[Any], attrs: Mapping[Any, Any]) -> Floats:
     """Degrees north or east. A fill value is no position, however often it goes round."""
-    degrees = in_degrees(values.astype(np.float64), attrs.get("units"))
+    degrees = in_degrees(np.asarray(values, np.float64), attrs.get("units"))
+    if degrees.min(initial=0) >= -720 and degrees.max(initial=0) <= 720:
+        return degrees
     return np.where(np.abs(degrees) <= 720, degrees, np.nan)
 
 

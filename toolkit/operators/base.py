@@ -13,8 +13,8 @@ from torch import Tensor
 from mizzle.errors import DataError, ModelError
 from mizzle.execution.tensors import as_tensor
 from mizzle.io.roles import OBSERVED
-from mizzle.operators.frames import Frame, simplest
-from mizzle.operators.steps import Field, Masking, Step, keep, under, valid_of
+from mizzle.operators.frames import Frame, has_gaps, simplest
+from mizzle.operators.steps import Departure, Field, Masking, Step, keep, under, valid_of
 from mizzle.program.run import CURRENT_RUN
 
 BATCH = "/batch"
@@ -127,13 +127,17 @@ class Operator:
         values = np.require(array.to_numpy(), dtype, ["C", "W"])
         dims, steps = tuple(map(str, array.dims)), self.steps
         # In a DataArray NaN is a gap to average around. In a tensor it is a run that failed.
-        if np.isnan(values.sum()):
+        if has_gaps(values):
             present = xr.Variable(dims, ~np.isnan(values))
             mask = simplest(present if self.source.mask is None else present & self.source.mask)
             steps = under(steps, mask)
         x = Field(torch.from_numpy(values), dims)
         for step in steps:
-            x = step.apply(x)
+            if isinstance(step, Departure):
+                # NumPy asks for huge pages, which makes a large result far cheaper to fill.
+                x = step.apply(x, torch.from_numpy(np.empty(x.values.shape, dtype)))
+            else:
+                x = step.apply(x)
         x = keep(x, steps[-1].valid if steps else None, math.nan)
         made = [dim for dim in self.target.dims if dim in x.dims]
         order = [*(dim for dim in x.dims if dim not in made), *made]

@@ -172,14 +172,14 @@ def simplest(mask: xr.Variable) -> xr.Variable | None:
     return mask
 
 
+def has_gaps(values: np.ndarray[Any, Any]) -> bool:
+    return values.dtype.kind == "f" and bool(np.isnan(values.max(initial=0)))
+
+
 def source_frame(source: Labelled, mask: xr.DataArray | None) -> Frame:
     """The frame of an operator's input. A DataArray's gaps are part of its mask."""
     frame = _frame_of(source)
-    if (
-        isinstance(source, xr.DataArray)
-        and source.dtype.kind == "f"
-        and np.isnan(source.values.sum())
-    ):
+    if isinstance(source, xr.DataArray) and has_gaps(source.to_numpy()):
         present = source.variable.notnull()
         # An array with nothing in it is only a template.
         frame = frame.masked(present) if present.to_numpy().any() else frame

@@ -130,13 +130,9 @@ def _stencil(
 
 
 def _step(found: Stencil, inputs: dict[str, int], outputs: dict[str, int]) -> Average:
-    def matrix(weights: np.ndarray) -> Matrix:
-        return Matrix(
-            sparse_rows(found.indices.copy(), weights, math.prod(inputs.values())), inputs, outputs
-        )
-
-    magnitudes = matrix(np.abs(found.weights)) if found.weights.min(initial=0) < 0 else None
-    return Average(matrix(found.weights), 0.0, magnitudes)
+    weights = sparse_rows(found.indices, found.weights, math.prod(inputs.values()))
+    magnitudes = Matrix(abs(weights), inputs, outputs) if weights.data.min(initial=0) < 0 else None
+    return Average(Matrix(weights, inputs, outputs), 0.0, magnitudes)
 
 
 def _report_outside(found: Stencil, dims: list[str], source: Frame) -> None:

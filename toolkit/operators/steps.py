@@ -186,8 +186,12 @@ class Departure:
         valid = mask if valid is None else valid if mask is None else valid & mask
         return Departure(mean, spread, None if valid is None else Constant(valid))
 
-    def apply(self, x: Field) -> Field:
-        baseline = self.spread.apply(self.mean.apply(x)).ordered(x.dims)
+    def apply(self, x: Field, room: Tensor | None = None) -> Field:
+        """The result goes in `room`, if that is given."""
+        (own,), (group,) = self.inputs, self.spread.inputs
+        means = self.mean.apply(x).ordered([group if dim == own else dim for dim in x.dims])
+        groups = torch.from_numpy(self.spread.matrix.weights.indices).to(means.device)
+        baseline = torch.index_select(means, x.dims.index(own), groups, out=room)
         return Field(torch.sub(x.values, baseline, out=baseline), x.dims)
 
     def adjoint(self, y: Field) -> Field:

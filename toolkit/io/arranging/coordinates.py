@@ -32,9 +32,23 @@ def standardise(contents: Contents, options: Options, report: Report) -> None:
 
 
 def _sort_axes(contents: Contents) -> None:
-    for dim in contents.sizes:
-        if contents.is_axis(dim) and contents.role(dim) in ("latitude", "longitude", "y", "x"):
-            _sort_axis(contents, dim)
+    roles = ("latitude", "longitude", "y", "x")
+    dims = [dim for dim in contents.sizes if contents.is_axis(dim) and contents.role(dim) in roles]
+    found = {dim: own for dim in dims if (own := _sorted_axis(contents, dim))}
+    contents.reorder(
+        {
+            dim: order
+            for dim, (order, _) in found.items()
+            if len(order) < contents.variables[dim].size or (np.diff(order) != 1).any()
+        }
+    )
+    for dim, (_, labels) in found.items():
+        axis = contents.variables[dim]
+        if bounds := contents.bounds.get(dim):
+            edges = contents.variables[bounds]
+            moved = np.sort(as_written(edges.data), axis=-1) + (labels - axis.data)[:, np.newaxis]
+            contents.variables[bounds] = new_variable(edges.dims, moved, edges.attrs)
+        contents.variables[dim] = new_variable((dim,), labels, axis.attrs)
 
 
 def finish(contents: Contents) -> None:
@@ -145,27 +159,20 @@ def _label_dimension(contents: Contents, dim: str) -> None:
         contents.coordinates.add(dim)
 
 
-def _sort_axis(contents: Contents, dim: str) -> None:
+def _sorted_axis(contents: Contents, dim: str) -> tuple[NDArray[np.intp], NDArray[Any]] | None:
+    """The order that makes an axis ascend, and its new labels. None if it repeats one."""
     axis = contents.variables[dim]
     values = axis.data
     if values.dtype.kind not in "fiu" or not values.size:
-        return
+        return None
     if np.isnan(values).any():
         raise DataError(f"The axis {dim!r} of {contents.path} has missing values.")
     if len(np.unique(values)) < len(values):
-        return
+        return None
     if axis.attrs.get("units") == DEGREES["longitude"]:
-        order, labels = order_longitudes(values)
-    else:
-        order = np.argsort(values, kind="stable")
-        labels = values[order]
-    if len(order) < len(values) or (np.diff(order) != 1).any():
-        contents.take(dim, order)
-    if bounds := contents.bounds.get(dim):
-        edges = contents.variables[bounds]
-        moved = np.sort(as_written(edges.data), axis=-1) + (labels - values[order])[:, np.newaxis]
-        contents.variables[bounds] = new_variable(edges.dims, moved, edges.attrs)
-    contents.variables[dim] = new_variable((dim,), labels, axis.attrs)
+        return order_longitudes(values)
+    order = np.argsort(values, kind="stable")
+    return order, values[order]
 
 
 def _merge_versions(contents: Contents) -> None:

@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from mizzle.errors import DataError
-from mizzle.io.arranging.rows import STATION, arrange, columns_of, drop_rows
+from mizzle.io.arranging.rows import STATION, Rows, arrange, drop_rows
 from mizzle.io.contents import Contents, new_variable
 from mizzle.io.report import Report
 from mizzle.io.roles import STATION_NAME, Role
@@ -56,7 +56,7 @@ def tidy_points(contents: Contents, report: Report) -> None:
     levelled = any(contents.role(n) == "level" and not n.startswith("elev") for n in along)
     series = str(contents.attrs.get("featureType", "")).lower() == "timeseries"
     if label is not None and (series or not levelled):
-        repeated = columns_of(contents, [label, time]).duplicated(keep="last").to_numpy()
+        repeated = Rows(contents).repeats([label, time], keep="last")
         repeated = repeated & (contents.variables[label].data != "")
         drop_rows(
             contents, dim, repeated, "that a later one from that station and time replaces", report

@@ -1,10 +1,11 @@
 """From a list of labelled rows to arrays, with a dimension for each label."""
 
+import itertools
 import math
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,46 @@ SMALL_ARRAY = 10_000
 _REMARK = re.compile(r"remark|comment|note|flag|source|status", re.IGNORECASE)
 
 
+class Rows:
+    """The columns of `contents` as whole numbers, which are far quicker to compare than labels."""
+
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents
+        self._known: dict[str, tuple[object, Any]] = {}
+
+    def coded(self, name: str) -> tuple[NDArray[np.intp], "pd.Index[Any]"]:
+        """Each row's place among the column's sorted labels, or -1; and those labels."""
+        variable = self.contents.variables[name]
+        if name not in self._known or self._known[name][0] is not variable:
+            values = variable.data
+            # Labels mostly come in runs, of which only the first need be looked up.
+            starts = np.flatnonzero(np.append(True, values[1:] != values[:-1])[: len(values)])
+            codes, labels = pd.factorize(values[starts], sort=True)
+            codes = np.repeat(codes, np.diff(starts, append=len(values)))
+            self._known[name] = variable, (codes, pd.Index(labels))
+        found: tuple[NDArray[np.intp], pd.Index[Any]] = self._known[name][1]
+        return found
+
+    def combined(self, names: Sequence[str]) -> tuple[NDArray[np.intp], int]:
+        """A number for each row that rises with its labels in `names`; and a bound on those."""
+        numbers, bound = np.zeros(1, np.intp), 1
+        for codes, labels in map(self.coded, names):
+            numbers, bound = numbers * (len(labels) + 1) + codes + 1, bound * (len(labels) + 1)
+            if bound > 8 * len(numbers):
+                numbers, distinct = pd.factorize(numbers, sort=True)
+                bound = len(distinct)
+        return numbers, bound
+
+    def distinct(self, names: Sequence[str]) -> int:
+        numbers, bound = self.combined(names)
+        seen = np.zeros(bound, bool)
+        seen[numbers] = True
+        return int(np.count_nonzero(seen))
+
+    def repeats(self, names: Sequence[str], keep: Literal["first", "last"] = "first") -> Any:
+        return pd.Index(self.combined(names)[0]).duplicated(keep)
+
+
 def arrange(
     contents: Contents,
     dim: str,
@@ -39,39 +80,40 @@ def arrange(
     labels = [
         n for n, v in contents.variables.items() if v.dims == (dim,) and n in contents.coordinates
     ]
-    keys = list(keys) or _find_keys(contents, [n for n in labels if n not in ignored], spare)
+    rows, count = Rows(contents), contents.sizes[dim]
+    keys = list(keys) or _find_keys(rows, count, [n for n in labels if n not in ignored], spare)
     if not keys:
         return
     contents.coordinates |= set(keys)
-    unlabelled = columns_of(contents, keys).isna().any(axis=1).to_numpy()
+    unlabelled = np.any([rows.coded(key)[0] < 0 for key in keys], axis=0)
     drop_rows(contents, dim, unlabelled, f"with no {' or '.join(keys)}", report)
     for key in keys if len(keys) > 1 else ():
-        _merge_spellings(contents, key, keys, report)
-    frame = columns_of(contents, keys)
-    if (repeated := frame.duplicated()).any():
+        _merge_spellings(rows, key, keys, report)
+    if rows.distinct(keys) < contents.sizes[dim]:
         columns = [name for name, variable in contents.variables.items() if variable.dims == (dim,)]
         is_dated = any(is_timing(key, contents.variables[key].attrs) for key in keys)
-        if not is_dated or not repeated.equals(columns_of(contents, columns).duplicated()):
-            example = ", ".join(f"{k} = {v}" for k, v in frame.iloc[repeated.argmax()].items())
+        repeated = rows.repeats(keys)
+        if not is_dated or rows.distinct(keys) < rows.distinct(columns):
+            first = repeated.argmax()
+            example = ", ".join(f"{k} = {rows.coded(k)[1][rows.coded(k)[0][first]]}" for k in keys)
             if is_dated and not contents.with_role("latitude"):
                 report.note(
                     f"{contents.path} has more than one row for {example}, so its rows stay a list "
                     f"along {dim!r}. State the columns that tell them apart in `coordinates`."
                 )
             return
-        drop_rows(contents, dim, repeated.to_numpy(), "that repeat another exactly", report)
-        frame = frame[~repeated]
-    axes: dict[str, Any] = {key: pd.factorize(frame[key], sort=True) for key in keys}
+        drop_rows(contents, dim, repeated, "that repeat another exactly", report)
+    axes: dict[str, Any] = {key: rows.coded(key) for key in keys}
+    count = contents.sizes[dim]
     spatial = [key for key in keys if contents.role(key) in ("latitude", "longitude", "x", "y")]
-    if len(spatial) == 2:
-        places = pd.factorize(axes[spatial[0]][0] * len(frame) + axes[spatial[1]][0], sort=True)
-        if len(places[1]) <= 0.5 * math.prod(len(axes[key][1]) for key in spatial):
-            axes = {key: axis for key, axis in axes.items() if key not in spatial}
-            axes[STATION] = places
+    points = math.prod(len(axes[key][1]) for key in spatial)
+    if len(spatial) == 2 and rows.distinct(spatial) <= points / 2:
+        axes = {key: axis for key, axis in axes.items() if key not in spatial}
+        axes[STATION] = pd.factorize(rows.combined(spatial)[0], sort=True)
     size = math.prod(len(values) for _, values in axes.values())
-    sparse = len(frame) < LEAST_FILLED * size and size > SMALL_ARRAY
+    sparse = count < LEAST_FILLED * size and size > SMALL_ARRAY
     # Reports that never share a place come from moving platforms.
-    unshared = [key for key, (_, labels) in axes.items() if len(labels) == len(frame) > 2]
+    unshared = [key for key, (_, labels) in axes.items() if len(labels) == count > 2]
     moving = len(axes) > 1 and (len(unshared) > 1 or STATION in set(unshared) - set(keys))
     if not sparse and not moving:
         _scatter(
@@ -79,30 +121,30 @@ def arrange(
         )
 
 
-def _merge_spellings(contents: Contents, key: str, keys: Sequence[str], report: Report) -> None:
+def _merge_spellings(rows: Rows, key: str, keys: Sequence[str], report: Report) -> None:
     """Take "Oslo" and "OSLO." as one label, unless they have rows in common."""
-    variable = contents.variables[key]
+    variable, (codes, labels) = rows.contents.variables[key], rows.coded(key)
     if variable.dtype.kind != "U":
         return
     usual: dict[str, str] = {}
     spellings = {
         label: usual.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
-        for label in pd.Series(variable.data).value_counts().index
+        for label in labels[pd.Series(codes).value_counts().index]
     }
     if len(usual) == len(spellings):
         return
-    frame = columns_of(contents, keys)
-    frame[key] = frame[key].map(spellings)
-    if not frame.duplicated().any():
-        contents.variables[key] = new_variable(
-            variable.dims, frame[key].to_numpy(str), variable.attrs
-        )
-        for label, meant in spellings.items():
-            if label != meant:
-                report.note(f"The {key} {label!r} is taken to be {meant!r}.")
+    merged = np.array([spellings[label] for label in labels])[codes]
+    rows.contents.variables[key] = new_variable(variable.dims, merged, variable.attrs)
+    if rows.distinct(keys) < len(codes):
+        rows.contents.variables[key] = variable
+        return
+    for label, meant in spellings.items():
+        if label != meant:
+            report.note(f"The {key} {label!r} is taken to be {meant!r}.")
 
 
-def _find_keys(contents: Contents, labels: list[str], spare: Sequence[str]) -> list[str]:
+def _find_keys(rows: Rows, count: int, labels: list[str], spare: Sequence[str]) -> list[str]:
+    contents = rows.contents
     times = [name for name in labels if is_timing(name, contents.variables[name].attrs)]
     times.sort(key=lambda name: not holds_dates(contents.variables[name]))
     places = [name for name in labels if contents.role(name) in ("latitude", "longitude")]
@@ -113,19 +155,14 @@ def _find_keys(contents: Contents, labels: list[str], spare: Sequence[str]) -> l
     groups = [[name] for name in (*times[:1], *others)] + [places]
     groups += [[name] for name in spare if contents.role(name) not in ("x", "y")]
     groups += [[name for name in spare if contents.role(name) in ("x", "y")]]
-    frame = columns_of(contents, [name for group in groups for name in group])
-
-    def distinct(names: list[str]) -> int:
-        return len(frame[names].drop_duplicates()) if names else 0
-
     keys: list[list[str]] = []
-    for group in groups:
-        flat = [name for key in keys for name in key]
-        if distinct(flat) < len(frame) and distinct(flat + group) > distinct(flat):
-            keys.append(group)
+    apart = 0
+    for group in filter(None, groups):
+        if apart < count and (more := rows.distinct([*itertools.chain(*keys), *group])) > apart:
+            keys, apart = [*keys, group], more
     for group in keys[len(times[:1]) :]:
         rest = [name for key in keys if key is not group for name in key]
-        if distinct(rest) == len(frame):
+        if rest and rows.distinct(rest) == count:
             keys.remove(group)
     return [name for key in keys for name in key]
 
@@ -147,11 +184,10 @@ def _scatter(contents: Contents, dim: str, axes: dict[str, tuple[NDArray[np.intp
             shape = [axes[key][1] for key in keys]
             result = blank((*shape, *values.shape[1:]), values, gaps=math.prod(shape) > len(values))
             result[where or ...] = values if keys else values[0]
+            if len(keys) == len(axes) or name in axes:
+                break
             back = result[where] if keys else result
-            if (
-                len(keys) == len(axes)
-                or ((back == values) | (pd.isna(back) & pd.isna(values))).all()
-            ):
+            if ((back == values) | (pd.isna(back) & pd.isna(values))).all():
                 break
         contents.variables[name] = new_variable([*keys, *rest], result, variable.attrs)
 
@@ -165,10 +201,6 @@ def blank(shape: Sequence[int], like: NDArray[Any], *, gaps: bool) -> NDArray[An
     return np.full(
         shape, {"U": "", "M": "NaT", "m": "NaT"}.get(like.dtype.kind, np.nan), like.dtype
     )
-
-
-def columns_of(contents: Contents, names: Sequence[str]) -> pd.DataFrame:
-    return pd.DataFrame({name: contents.variables[name].data for name in names})
 
 
 def drop_rows(contents: Contents, dim: str, unwanted: Any, reason: str, report: Report) -> None:

@@ -74,6 +74,7 @@ def without_suffix(cells: Texts, role: str | None) -> tuple[Texts, str | None]:
 
 def decimal_mark(cells: Texts, separator: str, where: Where) -> str:
     """Whether the numbers `cells` have a decimal point or a decimal comma."""
+    cells = cells.drop_duplicates()
     unsure = cells.str.fullmatch(_EITHER_WAY)
     sure = cells[~unsure & ~cells.str.fullmatch(r"[-+]?\d{1,3}(?:(?:,\d{3})+|(?:\.\d{3})+)")]
     last_marks = set(sure.str.extract(r"([.,])[^.,]*$")[0].dropna())
@@ -146,21 +147,27 @@ def _try_dates(cells: Texts, date_format: str, *, day_first: bool = False) -> "p
 
 def _year_last_dates(cells: Texts, where: Where, *, dotted: bool, digits: int) -> "pd.Series[Any]":
     _require_full_year(cells, where, digits == 4)
+    # Days recur, so each is rewritten once, apart from its time of day.
+    parts = [cell.partition(" ") for cell in cells.tolist()]
+    codes, distinct = pd.factorize(np.array([part[0] for part in parts], object))
     readings = []
     for order in (r"\4-\3-\1", r"\4-\1-\3")[: 1 if dotted else 2]:
-        iso = cells.str.replace(f"^{_YEAR_LAST}", order, regex=True)
-        twelve_hours = iso.str.contains(r"(?i)[ap]m$").any()
-        # Left to guess, pandas would swap a month of 13 with the day.
-        real = _try_dates(iso.str.extract(r"^([\d-]+)")[0], "%Y-%m-%d").notna()
-        readings.append(_try_dates(iso, "mixed" if twelve_hours else "ISO8601").where(real))
-    readings.sort(key=lambda dates: dates.isna().sum())
-    if len(readings) == 2 and readings[1].notna().all() and not readings[0].equals(readings[1]):
-        label: Any = (readings[0] != readings[1]).idxmax()
+        iso = pd.Series(distinct, dtype=str).str.replace(f"^{_YEAR_LAST}", order, regex=True)
+        readings.append((_try_dates(iso.str.extract(r"^([\d-]+)")[0], "%Y-%m-%d"), iso))
+    readings.sort(key=lambda reading: reading[0].isna().sum())
+    days, iso = readings[0]
+    if len(readings) == 2 and readings[1][0].notna().all() and not days.equals(readings[1][0]):
+        label = cells.index[(days != readings[1][0]).to_numpy()[codes].argmax()]
         raise DataError(
             f"{where(label)} holds {cells[label]!r}, which may have the day or the month first. "
             "State date_format = '%d/%m/%Y' or '%m/%d/%Y'."
         )
-    return readings[0]
+    pairs = zip(iso.to_numpy(object)[codes], parts, strict=True)
+    texts = [f"{day}{space}{clock}" for day, (_, space, clock) in pairs]
+    twelve_hours = "m" in "".join(texts).lower()
+    dates = _try_dates(pd.Series(texts, cells.index), "mixed" if twelve_hours else "ISO8601")
+    # Left to guess, pandas would swap a month of 13 with the day.
+    return dates.where(days.notna().to_numpy()[codes])
 
 
 def _require_full_year(cells: Texts, where: Where, has_one: bool) -> None:

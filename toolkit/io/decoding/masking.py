@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mizzle.io.report import DECLARED
-from mizzle.io.sentinels import find_sentinels
+from mizzle.io.sentinels import find_sentinels, is_code
 
 # They describe the file and not the values, and would corrupt a copy that was saved with them.
 STORAGE_ATTRIBUTES = frozenset(
@@ -17,6 +17,8 @@ STORAGE_ATTRIBUTES = frozenset(
     | {"valid_min", "valid_max", "valid_range", "unpacked_valid_range", "actual_range"}
     | {"_ChunkSizes", "least_significant_digit", "coordinates"}
 )
+
+_IN_CACHE = 2**15
 
 Mask = NDArray[np.bool_]
 
@@ -58,21 +60,49 @@ def decode(
     signed = stored.dtype
     if str(attrs.get("_Unsigned")).lower() == "true" and signed.kind == "i":
         stored = stored.view(signed.str.replace("i", "u"))
-    values = stored
-    if _is_packed(attrs):
-        values = np.asarray(np.multiply(stored, _factor(attrs, "scale_factor", 1), dtype=dtype))
-        values += _factor(attrs, "add_offset", 0)
-    masked = np.isnan(stored) if stored.dtype.kind == "f" else np.zeros(stored.shape, bool)
-    masked = np.asarray(masked)
-    counts[DECLARED] += int(np.count_nonzero(masked))
-    for reason, found in _faults(stored, signed, values, attrs, rules, verdict, masked):
-        if found.any() and (count := np.count_nonzero(found & ~masked)):
-            counts[reason] += int(count)
-            masked |= found
-    if masked.any():
+    if not stored.size:
+        return stored.astype(dtype) if _is_packed(attrs) else stored
+    values = _unpacked(stored, attrs, dtype) if _is_packed(attrs) else stored
+    masked, count = np.zeros(stored.shape, bool), 0
+    if np.isnan(low := stored.min()):
+        masked, low = np.asarray(np.isnan(stored)), np.fmin.reduce(stored, None)
+        counts[DECLARED] += (count := int(np.count_nonzero(masked)))
+    span = np.array([low, np.fmax.reduce(stored, None) if count else stored.max()])
+
+    def mask(reason: str, found: Mask) -> None:
+        nonlocal count
+        np.logical_or(masked, found, out=masked)
+        counts[reason] += (total := int(np.count_nonzero(masked))) - count
+        count = total
+
+    for reason, found in _faults(stored, signed, values, attrs, rules, verdict, masked, span):
+        mask(reason, found)
+    if count:
         values = values.astype(dtype, copy=not values.flags.writeable)
-        values[masked] = np.nan
+        np.copyto(values, np.nan, where=masked)
+    if verdict.sentinels is None:
+        # Floats that were masked in place are NaN by now.
+        rest = stored[~masked] if count and values is not stored else stored
+        codes = find_sentinels(rest if count or any(map(is_code, span)) else span, rules.least_sentinel)
+        # Packing spreads real values over all the small positive codes.
+        verdict.sentinels = [code for code in codes if not _is_packed(attrs) or code <= -999]
+    for code in verdict.sentinels:
+        if (found := stored == code).any():
+            mask(f"equal to the undeclared code {code:g}", found)
+            values = values.astype(dtype, copy=not values.flags.writeable)
+            values[found] = np.nan
     return values
+
+
+def _unpacked(stored: NDArray[Any], attrs: Mapping[str, Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    scale, offset = _factor(attrs, "scale_factor", 1), _factor(attrs, "add_offset", 0)
+    flat, values = stored.ravel(), np.empty(stored.size, dtype)
+    for start in range(0, stored.size, _IN_CACHE):
+        part = values[start : start + _IN_CACHE]
+        part[:] = flat[start : start + _IN_CACHE]
+        part *= scale
+        part += offset
+    return values.reshape(stored.shape)
 
 
 def _faults(
@@ -83,8 +113,12 @@ def _faults(
     rules: Rules,
     verdict: Verdict,
     masked: Mask,
+    span: NDArray[Any],
 ) -> Iterator[tuple[str, Mask]]:
-    """Each reason to mask, and where it applies. `masked` grows as the caller applies them."""
+    """Each reason to mask, and where it applies. `masked` grows as the caller applies them.
+
+    The `span` of the stored values rules out most, without a pass over them.
+    """
     from netCDF4 import default_fillvals
 
     packed = values is not stored
@@ -94,7 +128,9 @@ def _faults(
     if "_FillValue" not in attrs and signed.itemsize > 1:
         codes.setdefault(default_fillvals[signed.str[1:]], "never written")
     for code, reason in codes.items():
-        yield reason, _equals(stored.view(signed) if code < 0 else stored, code)
+        slack = 1e-6 * abs(code)
+        if signed != stored.dtype or float(span[0]) - slack <= code <= float(span[1]) + slack:
+            yield reason, _equals(stored.view(signed) if code < 0 else stored, code)
     for code in rules.missing:
         yield f"equal to {code:g}", _equals(stored, code) | _equals(values, code)
     if rules.valid_range is not None:
@@ -113,14 +149,8 @@ def _faults(
                 verdict.limits_are_packed = _are_packed(limits, stored.dtype, attrs, *losses)
             outside = outside if verdict.limits_are_packed else unpacked
         yield "outside the valid range", outside
-    if stored.dtype.kind == "f":
+    if np.isinf(span).any():
         yield "infinite", np.isinf(stored)
-    if verdict.sentinels is None:
-        found = find_sentinels(stored[~masked] if masked.any() else stored, rules.least_sentinel)
-        # Packing spreads real values over all the small positive codes.
-        verdict.sentinels = [code for code in found if not packed or code <= -999]
-    for code in verdict.sentinels:
-        yield f"equal to the undeclared code {code:g}", stored == code
 
 
 def _declared_range(

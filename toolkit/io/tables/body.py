@@ -1,8 +1,10 @@
 """The rows below a table's header. pandas parses plain numbers, and `cells` all the rest."""
 
 import io
+import math
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,10 @@ from mizzle.io.tables.lines import Numbers
 _IDENTIFIER = re.compile(
     r"((station|site|wmo|buoy|stn)[ _]?)?(id|code|name)|station|site|stn|wmo", re.I
 )
-_LINES_FOR_THE_DECIMAL_MARK = 1000
+_ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?Z?)?")
+# pandas is twice as fast on a piece whose tokens stay in the cache.
+_CELLS_AT_ONCE = 2**19
+_LINES_FOR_THE_DECIMAL_MARK = 500
 _CELLS_FOR_THE_KIND = 100
 
 
@@ -37,28 +42,35 @@ class Body:
 
     def parse(self, columns: Sequence[str] | None, options: Options) -> pd.DataFrame:
         decimal = options.decimal or self._decimal(columns)
-        raw = self._read(self.rows, self._text_types(), decimal)
+        raw = self._read_all(decimal, options)
         if self.layout.separator == " ":
             self._require_whole_rows(raw)
         parsed = {
-            name: raw[index]
-            if raw[index].dtype.kind in "fiub"
-            else self._parse_texts(raw[index], index, decimal, options)
+            name: self._parse_column(raw[index], index, decimal, options)
             for name, index in self._wanted(raw, columns).items()
         }
         return pd.DataFrame(parsed, raw.index, copy=False)
 
-    def _text_types(self) -> dict[int, Any]:
-        """Labels and dates stay text. Where they recur, pandas need not make a string of each."""
-        types: dict[int, Any] = {}
+    def _read_all(self, decimal: str, options: Options) -> pd.DataFrame:
+        texts, dates = {}, []
         for index, (name, kind) in enumerate(zip(self.names, self.layout.kinds, strict=False)):
-            seen = {row[index].lower() for row in self.layout.sample if index < len(row)}
-            is_text = kind == "text" and not seen & {"true", "false"}
-            if _IDENTIFIER.fullmatch(name) or kind == "date" or is_text:
-                types[index] = "category" if 2 * len(seen) < len(self.layout.sample) else object
-        return types
+            if _IDENTIFIER.fullmatch(name):
+                texts[index] = object
+            elif kind == "date" and not (options.date_format or options.calendar):
+                seen = (row[index] for row in self.layout.sample[:20] if index < len(row))
+                dates += [index] if all(map(_ISO.fullmatch, seen)) else []
+        read = partial(self._read, dtype=texts, dates=dates, decimal=decimal)
+        count = math.ceil(len(self.rows) * len(self.names) / _CELLS_AT_ONCE)
+        if count > 1:
+            pieces = [read(rows) for rows in np.array_split(self.rows, count)]
+            kinds = {tuple(map(_family, piece.dtypes)) for piece in pieces}
+            if len(kinds) == 1:
+                return pd.concat(pieces)
+        return read(self.rows)
 
-    def _read(self, rows: Numbers, dtype: Any, decimal: str = ".") -> pd.DataFrame:
+    def _read(
+        self, rows: Numbers, dtype: Any, dates: Sequence[int] = (), decimal: str = "."
+    ) -> pd.DataFrame:
         lines, separator = self.layout.lines, self.layout.separator
         text = lines.joined(rows)
 
@@ -69,6 +81,8 @@ class Body:
                 sep=r"\s+" if separator == " " else separator,
                 names=range(max(width, len(self.names))),
                 dtype=dtype,
+                parse_dates=list(dates),
+                date_format="ISO8601",
                 decimal=decimal,
                 na_values=[word for word in self.words if not cells.is_number(word)],
                 keep_default_na=False,
@@ -83,7 +97,7 @@ class Body:
             raw = read(rows.tolist())
         if len(raw) != len(rows):
             raise DataError(f"{self.file} has a quotation mark that is never closed.")
-        raw.index = pd.Index(rows + 1)
+        raw.index = pd.Index(rows + 1, copy=False)
         return raw
 
     def _require_whole_rows(self, raw: pd.DataFrame) -> None:
@@ -98,10 +112,8 @@ class Body:
     def _decimal(self, columns: Sequence[str] | None) -> str:
         """It is judged on the first rows, and on the first that could have a decimal comma."""
         separator, count = self.layout.separator, _LINES_FOR_THE_DECIMAL_MARK
-        marked = self.rows[
-            self.layout.lines.counts('"' if separator == "," else ",")[self.rows] > 0
-        ]
-        if not len(marked):
+        lines, mark = self.layout.lines, '"' if separator == "," else ","
+        if not lines.has(mark) or not len(marked := self.rows[lines.counts(mark)[self.rows] > 0]):
             return "."
         raw = self._read(np.union1d(self.rows[:count], marked[:count]), object)
         numeric = [i for i in range(len(self.names)) if self._kind(raw[i], i, None) == "number"]
@@ -134,25 +146,24 @@ class Body:
             return positions
         return {n: positions[require_name(n, positions, "column", self.file)] for n in columns}
 
-    def _parse_texts(
+    def _parse_column(
         self, column: cells.Texts, index: int, decimal: str, options: Options
     ) -> "pd.Series[Any]":
         """A text that recurs is parsed once, under the line where it first appears."""
+        if isinstance(column.dtype, pd.DatetimeTZDtype):
+            return column.dt.tz_convert(None)
+        if column.dtype.kind in "fiubM":
+            return column
         kind, where = self._kind(column, index, options.date_format), self._where(index)
-        if kind != "date":
-            column = column.astype("category")
-        recurs = isinstance(column.dtype, pd.CategoricalDtype)
-        distinct = column.drop_duplicates().dropna() if recurs else column
+        codes = pd.factorize(column.to_numpy(object))[0]
+        distinct = column[np.diff(np.maximum.accumulate(codes), prepend=-1) > 0]
         values = self._texts(distinct, index)
         if kind == "number":
             values = cells.parse_numbers(values, decimal, where)
         elif kind == "date":
             values = cells.parse_dates(values, where, options.date_format, options.calendar)
-        values = values.reindex(distinct.index)
-        if not recurs:
-            return values
-        by_category = values.array.take(np.argsort(distinct.cat.codes.to_numpy()))
-        return pd.Series(by_category.take(column.array.codes, allow_fill=True), column.index)
+        each = values.reindex(distinct.index).array.take(codes, allow_fill=True)
+        return pd.Series(each, column.index, copy=False)
 
     def _texts(self, column: "pd.Series[Any]", index: int) -> cells.Texts:
         """The cells that are not missing, from the column at `index`."""
@@ -186,3 +197,8 @@ class Body:
 
     def _where(self, index: int) -> cells.Where:
         return lambda line: f"Column {self._name(index)!r} on line {line} of {self.file}"
+
+
+def _family(dtype: Any) -> str:
+    """Pieces of a column in one family can be joined as if they had been read together."""
+    return "number" if dtype.kind in "fi" else str(dtype)

@@ -41,12 +41,14 @@ class Layout:
 
 def split(line: str, separator: str) -> Row:
     stripped = line.strip().replace("\t", " ") if separator == " " else line
-    cells = next(csv.reader([stripped], delimiter=separator, skipinitialspace=True), [])
+    if '"' in line:
+        cells = next(csv.reader([stripped], delimiter=separator, skipinitialspace=True), [])
+    else:
+        cells = stripped.split(None if separator == " " else separator)
     return list(map(str.strip if line.isascii() else tidy, cells))
 
 
-def find_layout(text: str, path: Path, missing: frozenset[str]) -> Layout:
-    lines = Lines(text)
+def find_layout(lines: Lines, path: Path, missing: frozenset[str]) -> Layout:
     sample = dict(itertools.islice(lines.filled(), SAMPLE_LINES))
     if not sample:
         raise DataError(f"{path} is empty.")

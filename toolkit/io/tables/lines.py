@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import TextIO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,16 +11,20 @@ Numbers: TypeAlias = NDArray[np.intp]
 
 # Stands for a line that holds no data, such as a comment.
 SKIPPED = "#"
+_IN_CACHE = 2**17
 _COMMENT = re.compile(r"\s*(#(?!N/A|NV|[A-Z/0]+[!?])|```)")
 
 
 class Lines:
     """They count from 0, and keep their numbers when one is replaced."""
 
-    def __init__(self, text: str) -> None:
-        self._data = text.encode()
+    def __init__(self, stream: TextIO) -> None:
+        # In pieces, as each whole copy of a large text would have to be paged in.
+        self._data = bytearray()
+        while piece := stream.read(_IN_CACHE):
+            self._data += piece.encode()
         self._bytes = np.frombuffer(self._data, np.uint8)
-        self._ends = np.append(np.flatnonzero(self._bytes == ord("\n")), len(self._data))
+        self._ends = np.append(self._places("\n"), len(self._data))
         self._starts = np.append(0, self._ends[:-1] + 1)
         self.replaced: dict[int, str] = {}
         self._skip_comments()
@@ -42,12 +46,14 @@ class Lines:
         numbered = ((number, self[number]) for number in range(len(self)))
         return ((n, line) for n, line in numbered if line.strip() not in ("", SKIPPED))
 
+    def has(self, character: str) -> bool:
+        return character.encode() in self._data
+
     def counts(self, character: str) -> Numbers:
         """How often each line has an ASCII `character`."""
-        if character.encode() not in self._data:
+        if not self.has(character):
             return np.zeros(len(self), np.intp)
-        places = np.flatnonzero(self._bytes == ord(character))
-        counts = np.diff(np.searchsorted(places, self._ends), prepend=0)
+        counts = np.diff(np.searchsorted(self._places(character), self._ends), prepend=0)
         counts[list(self.replaced)] = [line.count(character) for line in self.replaced.values()]
         return counts
 
@@ -72,7 +78,7 @@ class Lines:
 
     def joined(self, numbers: Numbers) -> bytes:
         """The lines `numbers`, which ascend, in UTF-8."""
-        apart = np.isin(numbers, list(self.replaced))
+        apart = np.isin(numbers, np.fromiter(self.replaced, np.intp))
         breaks = np.flatnonzero((np.diff(numbers) > 1) | apart[1:] | apart[:-1])
         firsts, lasts = numbers[np.append(0, breaks + 1)], numbers[np.append(breaks, -1)]
         return b"\n".join(
@@ -82,9 +88,17 @@ class Lines:
             for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True)
         )
 
+    def _places(self, character: str) -> Numbers:
+        return np.concatenate(
+            [
+                start + np.flatnonzero(self._bytes[start : start + _IN_CACHE] == ord(character))
+                for start in range(0, len(self._bytes) + 1, _IN_CACHE)
+            ]
+        )
+
     def _skip_comments(self) -> None:
         """The two just above the table stay, since they may be its header."""
-        if not any(mark in self._data for mark in (b"#", b"`")):
+        if not (self.has("#") or self.has("`")):
             return
         marked = np.flatnonzero(self.counts("#") + self.counts("`")).tolist()
         comments = {number for number in marked if _COMMENT.match(self[number])}
@@ -94,7 +108,7 @@ class Lines:
 
     def _join_quoted(self) -> None:
         """A quoted cell may run over several lines."""
-        unpaired = iter(np.flatnonzero(self.counts('"') & 1).tolist() if b'"' in self._data else ())
+        unpaired = iter(np.flatnonzero(self.counts('"') & 1).tolist() if self.has('"') else ())
         for start in unpaired:
             if re.search(r'(^|[,;\t])"[^"]*$', self[start]) and (end := next(unpaired, 0)):
                 self[start] = " ".join(self[number] for number in range(start, end + 1))

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from mizzle.errors import DataError
@@ -79,5 +80,6 @@ def _decoded(
 
 def _as_array(column: "pd.Series[Any]") -> Any:
     if isinstance(column.dtype, pd.StringDtype) or pd.api.types.infer_dtype(column) == "string":
-        return column.fillna("").to_numpy(dtype=str)
+        codes, distinct = pd.factorize(column)
+        return np.array([*distinct, ""])[codes]
     return column.to_numpy(copy=True)

@@ -20,7 +20,7 @@ from mizzle.io.roles import role_of
 from mizzle.io.sentinels import find_sentinels
 from mizzle.io.tables.body import Body
 from mizzle.io.tables.layout import Layout, find_layout
-from mizzle.io.tables.lines import SKIPPED
+from mizzle.io.tables.lines import SKIPPED, Lines
 
 MAX_TABLE_BYTES = 2**29
 
@@ -73,7 +73,7 @@ def parse_table(
     """The table with every number as it is written, and the units of its columns."""
     file, words = require_file(path), cells.MISSING | set(missing)
     try:
-        layout = find_layout(_read_text(file, options.encoding), file, words)
+        layout = find_layout(_read_lines(file, options.encoding), file, words)
         names, units = _column_names(layout, file)
         body = Body(layout, names, words, file)
         table, units = body.parse(columns, options), units | body.units
@@ -90,14 +90,15 @@ def parse_table(
     return _fit_rows(table, layout, rows, file), stated
 
 
-def _read_text(file: Path, encoding: str) -> str:
+def _read_lines(file: Path, encoding: str) -> Lines:
     if (size := file.stat().st_size) > MAX_TABLE_BYTES:
         raise DataError(
             f"{file} has {in_bytes(size)} of text, and the limit for a table is "
             f"{in_bytes(MAX_TABLE_BYTES)}. Split it, or save it as netCDF."
         )
     try:
-        return file.read_text(encoding=encoding)
+        with file.open(encoding=encoding) as stream:
+            return Lines(stream)
     except UnicodeError:
         raise DataError(
             f"{file} is not text in {encoding.removesuffix('-sig')}. Save it as CSV in UTF-8, or "
