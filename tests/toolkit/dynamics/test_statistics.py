@@ -64,6 +64,22 @@ def test_fitted_values_scatter_as_stated(size, unknowns, runs, length, missing):
     assert 0.85 < np.std(errors) < 1.08
 
 
+@pytest.mark.parametrize(("loss", "runs", "widest"), [(0, 1, 1.5), (0, 4, 1.3), (0.2, 1, 1.5)])
+def test_a_budget_that_ties_the_averages_narrows_the_interval_as_it_should(loss, runs, widest):
+    """What comes in, less what goes out, is the change of a store and a small `loss`."""
+    rng, errors, deviations = np.random.default_rng(runs), [], []
+    for _ in range(150):
+        store, flow = signal.lfilter([1], [1, -0.8], rng.normal(size=(2, runs, 1051)))[..., 50:]
+        gain = np.diff(store) + loss * rng.normal(size=(runs, 1000))
+        found = Averages.of(np.stack([flow[:, 1:] + gain, flow[:, 1:]], -1), ["in", "out"], 1.0, 1)
+        errors.append(found.mean @ [1, -1])
+        deviations.append(np.sqrt([1, -1] @ found.covariance @ [1, -1]))
+    exact = np.sqrt((2 / (1 - 0.8**2) / 1000 + loss**2) / (1000 * runs))
+    assert np.std(errors) == pytest.approx(exact, rel=0.15)
+    assert 0.9 * exact < np.median(deviations) < widest * exact
+    assert np.std(np.divide(errors, deviations)) < 1.15
+
+
 def test_named_statistics_are_what_they_say():
     dynamics, rng = TwoScaleLorenz96(5, 3), np.random.default_rng(0)
     x, y = rng.normal(1, 1, (300, 5)), rng.normal(0, 0.1, (300, 5, 3))

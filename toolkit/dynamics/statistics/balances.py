@@ -15,7 +15,7 @@ Floats = NDArray[np.float64]
 
 # The log odds against a flat spectrum that a balance needs. The combination was chosen to look
 # like one, so it needs more for each statistic that there was to choose from.
-_LOG_ODDS, _LOG_ODDS_A_STATISTIC = 3.0, 1.0
+_LOG_ODDS, _LOG_ODDS_A_STATISTIC = 2.0, 0.5
 _KNEES = 40
 
 
@@ -63,7 +63,7 @@ def find_balances(
 class _Fit:
     """A regression whose errors have the variance `stored * (knee^2 + f^2)`.
 
-    The results are posterior means, with flat priors on the slopes and on the knee.
+    The results are posterior means, with flat priors on the slopes and on the knee's logarithm.
     """
 
     def __init__(self, values: Floats, others: Floats, frequencies: Floats) -> None:
@@ -76,7 +76,7 @@ class _Fit:
         squares = ((values - slopes @ others.T) ** 2 / shapes).sum(1)
         freedom = len(values) - others.shape[1]
         logs = np.linalg.slogdet(inverse)[1] - np.log(shapes).sum(1) - freedom * np.log(squares)
-        logs = (logs[:-1] - logs[-1]) / 2 + np.log(knees / knees.sum())
+        logs = (logs[:-1] - logs[-1]) / 2 - math.log(_KNEES)
         self.log_odds = float(np.logaddexp.reduce(logs))
         chances = np.exp(logs - self.log_odds)
         scales = chances * squares[:-1] / (freedom - 2)

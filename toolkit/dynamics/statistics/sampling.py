@@ -21,8 +21,8 @@ _FEWEST_SPARE, _PLENTY = 5, 3
 _CORRELATION_TIMES = 2
 # A short record understates its correlation time, as it cannot show the slowest variations.
 _MARGIN = 2
-# A balance is sought in up to this many times more waves.
-_MORE_FOR_BALANCES = 4
+# A balance shows in how the spectrum rises, so it is sought in faster waves, and in more of them.
+_FASTER, _MORE = 1.5, 8
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Averages:
         spectrum = amplitudes.T @ amplitudes / (len(amplitudes) * share) * reach / math.atan(reach)
         spectrum *= _inflation(freedom, size - unknowns)
 
-        searched = min(most, _MORE_FOR_BALANCES * wanted)
+        searched = min(int(_FASTER * most), _MORE * wanted)
         free, balances = find_balances(anomalies, present, searched, spectrum)
         if not balances:
             return cls(
