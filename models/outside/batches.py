@@ -262,6 +262,5 @@ def _keys(columns: Values) -> tuple[list[str], NDArray[np.bool_]]:
     names, count = sorted(columns), len(next(iter(columns.values())))
     table = np.concatenate([columns[n].reshape(count, -1) for n in names], 1, dtype=np.float64)
     header = repr([(name, columns[name].shape[1:]) for name in names])
-    return [digest(header, row.tobytes())[:_NAME_LENGTH] for row in table], np.all(
-        np.isfinite(table), axis=1
-    )
+    keys = [digest(header, row.tobytes())[:_NAME_LENGTH] for row in table]
+    return keys, np.all(np.isfinite(table), axis=1)
