@@ -17,6 +17,7 @@ from mizzle.execution.tensors import Value, as_floats, as_tensor
 from mizzle.io.matching import with_dimensions
 from mizzle.io.options import as_list
 from mizzle.io.units import in_units_of
+from mizzle.settings import whole_number
 
 if TYPE_CHECKING:
     from mizzle.dynamics.base import Dynamics
@@ -44,9 +45,8 @@ class Batch:
             corner = field.isel(dict.fromkeys(dynamics.variables[name].dims, 0), drop=True)
             outlines.append(xr.zeros_like(corner, dtype=bool))
         if members is not None:
-            if not isinstance(members, int | np.integer) or members < 1:
-                raise SettingsError(f"members must be a positive whole number, not {members!r}.")
-            outlines.append(xr.DataArray(np.zeros(members, bool), dims="member"))
+            count = whole_number("members", members)
+            outlines.append(xr.DataArray(np.zeros(count, bool), dims="member"))
         try:
             outlines = xr.align(xr.DataArray(False), *outlines, join="exact")  # type: ignore[assignment]
         except ValueError as error:
@@ -77,8 +77,7 @@ class Batch:
         params = self.parameter_tensors()
         if not self.labels.dims:
             return dynamics.initial_state(params, generator)
-        starts = [dynamics.initial_state(row(params, i), generator) for i in range(self.size)]
-        return {n: torch.stack([as_tensor(s[n]) for s in starts]) for n in dynamics.variables}
+        return own_starts(dynamics, params, self.size, generator)
 
     def _flat(self, array: xr.DataArray, own: tuple[str, ...]) -> Tensor:
         if array.ndim == len(own):
@@ -86,6 +85,12 @@ class Batch:
         sizes = dict(self.labels.sizes) | {dim: array.sizes[dim] for dim in own}
         values = array.variable.set_dims(sizes).to_numpy()
         return as_tensor(values.reshape(self.size, *values.shape[self.labels.ndim :]))
+
+
+def own_starts(dynamics: "Dynamics", params: State, count: int, generator: torch.Generator) -> State:
+    """So many of the model's own initial states, along a new first axis."""
+    starts = [dynamics.initial_state(row(params, index), generator) for index in range(count)]
+    return {n: torch.stack([as_tensor(start[n]) for start in starts]) for n in dynamics.variables}
 
 
 def row(params: State, index: int | slice) -> State:

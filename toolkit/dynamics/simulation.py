@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Sequence
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,8 +24,10 @@ from mizzle.execution.progress import Progress
 from mizzle.execution.tensors import Placement
 from mizzle.execution.workers import Workers
 from mizzle.io.conventions import CONVENTIONS
+from mizzle.io.options import as_list
 from mizzle.io.storage import provenance
 from mizzle.program.tracing import MAX_RESULT_BYTES
+from mizzle.settings import positive_number
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -68,9 +69,8 @@ def simulate(
     seed, device, dtype, client, checkpoint, progress: as for `mz.infer`.
     """
     require_dynamics(dynamics, "simulate")
-    if not (isinstance(spin_up, Real) and 0 <= float(spin_up) < math.inf):
-        raise SettingsError(f"spin_up is a number in the model's units of time, not {spin_up!r}.")
-    names = [variables] if isinstance(variables, str) else list(variables or dynamics.fields)
+    spin_up = positive_number("spin_up", spin_up, or_zero=True)
+    names = as_list(variables or dynamics.fields)
     dynamics.check_names(names, dynamics.fields, "variable")
     journal, placement = Journal(checkpoint, seed), Placement.parse(dtype, device)
     key = journal.key

@@ -17,7 +17,6 @@ from mizzle.dynamics.observing import Observation, observed_fields
 from mizzle.dynamics.stability import step_problems
 from mizzle.errors import DataError, ModelError, SettingsError, choices
 from mizzle.execution.tensors import Value, as_floats
-from mizzle.io.units import in_units_of
 from mizzle.program.primitives import sample
 from mizzle.program.run import Model, current_run
 

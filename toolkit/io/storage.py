@@ -54,6 +54,8 @@ def save(result: xr.DataTree | xr.Dataset, path: PathLike) -> None:
     result: a fit, or any other DataTree or Dataset.
     path: the file. One that is already there stays until the new one is whole.
     """
+    import netCDF4
+
     if not isinstance(result, xr.DataTree | xr.Dataset):
         raise DataError(f"save takes a DataTree or a Dataset, not a {type(result).__name__}.")
     made: dict[Any, Any] = {**provenance(), **result.attrs}
@@ -70,30 +72,36 @@ def save(result: xr.DataTree | xr.Dataset, path: PathLike) -> None:
     for name, dataset in groups.items():
         defaults = described if name == "." else {}
         groups[name], changes[name] = for_writing(dataset, defaults, gridded=gridded)
-    root = groups.pop(".")
-    root.attrs = {
+    groups["."].attrs = {
         **provenance(),
-        **root.attrs,
+        **groups["."].attrs,
         "mizzle_format": FORMAT_VERSION,
         "mizzle_container": type(result).__name__,
         CHANGES: _as_json(changes),
     }
-    with replacing(path) as temporary, NETCDF_LOCK:
+    # Values that are still on disk are read first, as that may need the lock on another thread.
+    groups = {name: dataset.compute() for name, dataset in groups.items()}
+    with replacing(path) as temporary, NETCDF_LOCK, netCDF4.Dataset(temporary, "w") as file:
         try:
-            xr.DataTree.from_dict({"/": root, **groups}).to_netcdf(temporary, engine="netcdf4")
-        except (TypeError, ValueError, RuntimeError) as error:
+            for name, dataset in groups.items():
+                _write(file if name == "." else file.createGroup(name), dataset)
+        except (TypeError, ValueError, RuntimeError, AttributeError) as error:
             raise DataError(f"Cannot write {path}: {error}") from error
+
+
+def _write(group: Any, dataset: xr.Dataset) -> None:
+    # Not `to_netcdf`, which imports dask's scheduler only to choose a lock.
+    dataset.dump_to_store(xr.backends.NetCDF4DataStore(group, mode="w", lock=False))
 
 
 def append_group(path: Path, name: str, dataset: xr.Dataset) -> None:
     """Add a group in place to a file that `save` wrote, as within `replacing`."""
     import netCDF4
 
-    dataset, own = for_writing(dataset, {})
-    with NETCDF_LOCK:
-        dataset.to_netcdf(path, "a", group=name, engine="netcdf4")
-        with netCDF4.Dataset(path, "a") as file:
-            file.setncattr(CHANGES, _as_json({**recorded_changes(file.__dict__), name: own}))
+    dataset, own = for_writing(dataset.compute(), {})
+    with NETCDF_LOCK, netCDF4.Dataset(path, "a") as file:
+        _write(file.createGroup(name), dataset)
+        file.setncattr(CHANGES, _as_json({**recorded_changes(file.__dict__), name: own}))
 
 
 def load(path: PathLike, *, lazily: bool = False) -> Any:

@@ -33,8 +33,12 @@ def area_mean(
 ) -> Operator:
     """The mean over the cells that have data, weighted by their area and by `weights`.
 
-    `region` is a box, as in {"lat": (-5, 5), "lon": (170, -120)}, whose longitudes run eastward.
-    `over` names the dimensions, as "lon" does for a zonal mean.
+    source: the grid that values come on: labelled data, a `Grid` or a `Frame`.
+    region: a box, as in {"lat": (-5, 5), "lon": (170, -120)}, whose longitudes run eastward.
+    over: the dimensions, as "lon" for a zonal mean; by default the horizontal ones.
+    weights: a further weight for each cell, such as its share of land.
+    mask: true where the source has data.
+    min_coverage: the share of the weight that must have data, for the mean to have a value.
     """
     check_coverage(min_coverage)
     frame = source_frame(source, mask)

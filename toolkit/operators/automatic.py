@@ -25,6 +25,10 @@ def to_observations(
 
     Gridded observations are taken as means over their cells, and yearly or monthly ones, or any
     whose `cell_methods` say so, as means over their periods. All else is interpolated.
+
+    source: the grid and times that values come on: labelled data, a `Grid` or a `Frame`.
+    observations: only their labels and attributes are used.
+    mask: true where the source has data.
     """
     frame, target = source_frame(source, mask), Frame.of(observations)
     operator, left = Operator(frame, frame, []), list(frame.dims)

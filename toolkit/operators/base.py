@@ -24,7 +24,8 @@ class Operator:
     """Takes a tensor whose last axes are `source.dims`, or a DataArray that has those labels.
 
     Outputs that lie outside the source, or have too little data, are NaN and false in `valid`.
-    `notes` are attributes for the DataArrays that come out.
+    Make one with `interpolate`, `regrid` and their like, which supply its `steps`, and the `notes`
+    that become attributes of the DataArrays that come out.
     """
 
     def __init__(

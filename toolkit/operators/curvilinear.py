@@ -44,39 +44,44 @@ def cell_areas(corners: Floats) -> Floats:
     return np.asarray(np.nan_to_num(np.linalg.norm(np.cross(*diagonals), axis=-1) / 2))
 
 
-def curvilinear_stencil(grid: Floats, points: Floats) -> Stencil:
-    """Bilinear weights in the four-sided cell of `grid` that holds each of `points`."""
-    flat = grid.reshape(-1, 3)
-    index = np.arange(len(flat)).reshape(grid.shape[:2])
-    for axis in (0, 1):
-        first, second, last = (np.take(grid, at, axis) for at in (0, 1, -1))
-        seam, step = (np.linalg.norm(first - other, axis=-1) for other in (last, second))
-        if grid.shape[axis] > 3 and np.mean(seam < 1.5 * step) > 0.9:
-            index = np.concatenate([index, np.take(index, [0], axis)], axis)
-    cells = np.stack([index[:-1, :-1], index[:-1, 1:], index[1:, :-1], index[1:, 1:]], -1)
-    cells = cells.reshape(-1, 4)
-    centres = np.asarray(sum(flat[corner] for corner in cells.T)) / 4
-    known = np.isfinite(centres).all(axis=-1)
-    cells, centres = cells[known], centres[known]
-    reach = np.max([np.linalg.norm(flat[corner] - centres, axis=-1) for corner in cells.T], axis=0)
-    tree = KDTree(centres, balanced_tree=False, compact_nodes=False)
-    result = Stencil(
-        np.zeros((len(points), 4), np.int64),
-        np.zeros((len(points), 4)),
-        np.zeros(len(points), bool),
-    )
-    for start in range(0, len(points), POINTS_AT_ONCE):
-        left = start + np.flatnonzero(np.isfinite(points[start : start + POINTS_AT_ONCE]).all(-1))
-        for count in SEARCHES:
-            ranks = range(1, min(count, len(cells)) + 1)
-            found = tree.query(points[left], ranks, distance_upper_bound=1.5 * reach.max())
-            distances, nearest = map(np.asarray, found)
-            for distance, cell in zip(distances.T, nearest.T, strict=True):
-                near = distance <= 1.5 * reach[cell.clip(max=len(cells) - 1)]
-                near &= ~result.inside[left]
-                _try_cells(flat, cells[cell[near]], points, left[near], result)
-            left = left[~result.inside[left] & np.isfinite(distances[:, -1])]
-    return result
+class Mesh:
+    """The four-sided cells between the points of a `grid` of unit vectors."""
+
+    def __init__(self, grid: Floats) -> None:
+        self.points = flat = grid.reshape(-1, 3)
+        index = np.arange(len(flat)).reshape(grid.shape[:2])
+        for axis in (0, 1):
+            first, second, last = (np.take(grid, at, axis) for at in (0, 1, -1))
+            seam, step = (np.linalg.norm(first - other, axis=-1) for other in (last, second))
+            if grid.shape[axis] > 3 and np.mean(seam < 1.5 * step) > 0.9:
+                index = np.concatenate([index, np.take(index, [0], axis)], axis)
+        cells = np.stack([index[:-1, :-1], index[:-1, 1:], index[1:, :-1], index[1:, 1:]], -1)
+        cells = cells.reshape(-1, 4)
+        centres = np.asarray(sum(flat[corner] for corner in cells.T)) / 4
+        known = np.isfinite(centres).all(axis=-1)
+        self.cells, centres = cells[known], centres[known]
+        radii = [np.linalg.norm(flat[corner] - centres, axis=-1) for corner in self.cells.T]
+        self.reach = 1.5 * np.max(radii, axis=0)
+        self.furthest = self.reach.max()
+        self.tree = KDTree(centres, balanced_tree=False, compact_nodes=False)
+
+    def stencil(self, points: Floats) -> Stencil:
+        """Bilinear weights in the cell that holds each of `points`."""
+        count, cells = len(points), self.cells
+        result = Stencil(np.zeros((count, 4), np.int64), np.zeros((count, 4)), np.zeros(count, bool))
+        for start in range(0, count, POINTS_AT_ONCE):
+            known = np.isfinite(points[start : start + POINTS_AT_ONCE]).all(-1)
+            left = start + np.flatnonzero(known)
+            for tried in SEARCHES:
+                ranks = range(1, min(tried, len(cells)) + 1)
+                found = self.tree.query(points[left], ranks, distance_upper_bound=self.furthest)
+                distances, nearest = map(np.asarray, found)
+                for distance, cell in zip(distances.T, nearest.T, strict=True):
+                    near = distance <= self.reach[cell.clip(max=len(cells) - 1)]
+                    near &= ~result.inside[left]
+                    _try_cells(self.points, cells[cell[near]], points, left[near], result)
+                left = left[~result.inside[left] & np.isfinite(distances[:, -1])]
+        return result
 
 
 def _try_cells(

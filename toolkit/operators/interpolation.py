@@ -11,7 +11,7 @@ import xarray as xr
 from mizzle.errors import DataError, choices, listing
 from mizzle.io.options import as_list
 from mizzle.operators.base import Operator
-from mizzle.operators.curvilinear import curvilinear_stencil, surface
+from mizzle.operators.curvilinear import Mesh, surface
 from mizzle.operators.frames import Frame, Labelled, source_frame
 from mizzle.operators.sphere import unit_vectors
 from mizzle.operators.stencils import (
@@ -37,9 +37,12 @@ def interpolate(
 ) -> Operator:
     """Multilinear interpolation along each dimension of `source` that `target` has positions in.
 
-    `over` limits it to those dimensions. Masked neighbours are left out. `vector` says that this
-    is an eastward or northward component, which matters only beside a pole; by default the
-    source's name tells.
+    source: the grid that values come on: labelled data, a `Grid` or a `Frame`.
+    target: a grid, stations or a track: labelled data, a DataFrame or a mapping of coordinates.
+    over: interpolate along only these dimensions.
+    mask: true where the source has data. Neighbours that have none are left out.
+    vector: whether this is an eastward or northward component, which matters only beside a pole.
+        By default the source's name tells.
     """
     start, end = source_frame(source, mask), Frame.of(target)
     dims = start.dims if over is None else as_list(over)
@@ -118,7 +121,7 @@ def _stencil(
         return stencil(source, dims, positions, vector=vector)
     others = [dim for dim in dims if dim not in curved[0]]
     points = unit_vectors(*(positions[dim] for dim in curved[0]))
-    parts = [(curved[0], curvilinear_stencil(curved[1], points))]
+    parts = [(curved[0], Mesh(curved[1]).stencil(points))]
     parts += [(tuple(others), stencil(source, others, positions))] if others else []
     strides = {d: math.prod(source.sizes[o] for o in dims[i + 1 :]) for i, d in enumerate(dims)}
     strided = []

@@ -1,6 +1,7 @@
 """Conservative regridding: each target cell is the mean of the source over its area."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 import xarray as xr
@@ -10,9 +11,9 @@ from mizzle.errors import DataError, SettingsError
 from mizzle.operators.axes import Floats, Line, cells_of, overlaps, scale_rows
 from mizzle.operators.base import Operator
 from mizzle.operators.curvilinear import (
+    Mesh,
     cell_areas,
     cell_corners,
-    curvilinear_stencil,
     surface,
 )
 from mizzle.operators.frames import Frame, Labelled, source_frame
@@ -22,7 +23,7 @@ from mizzle.operators.steps import Average, Matrix
 
 # A curved cell is cut into pieces, so that this many span the smaller of the two grids' cells.
 PIECES_ACROSS = 8
-PIECES_AT_ONCE = 500_000
+PIECES_AT_ONCE = 50_000
 
 
 def regrid(
@@ -32,9 +33,14 @@ def regrid(
     mask: xr.DataArray | None = None,
     min_coverage: float = 0.5,
 ) -> Operator:
-    """Area-weighted means on `target`'s cells, of which `min_coverage` must have data.
+    """Means by area over the cells of another grid, which conserve the integral.
 
     Cells end at their CF bounds, or else halfway between points.
+
+    source: the grid that values come on: labelled data, a `Grid` or a `Frame`.
+    target: the grid that they go to.
+    mask: true where the source has data.
+    min_coverage: the share of a cell that must have data, for it to have a value.
     """
     check_coverage(min_coverage)
     start, end = source_frame(source, mask), Frame.of(target)
@@ -91,7 +97,7 @@ def _by_pieces(source: Frame, target: Frame) -> tuple[list[str], list[str], spar
     quads = np.stack([corners[:-1, :-1], corners[:-1, 1:], corners[1:, :-1], corners[1:, 1:]], 2)
     quads = quads.reshape(-1, 4, 3)
     near = np.flatnonzero(other.may_touch(quads))
-    shared = sparse.csr_array((len(quads), len(other.areas)))
+    count, pairs, pieces = len(other.areas), [np.zeros(0, np.intp)], [np.zeros(0, np.intp)]
     for first in range(0, len(near) * across**2, PIECES_AT_ONCE):
         numbers = np.arange(first, min(first + PIECES_AT_ONCE, len(near) * across**2))
         cell, up, right = np.unravel_index(numbers, (len(near), across, across))
@@ -100,10 +106,12 @@ def _by_pieces(source: Frame, target: Frame) -> tuple[list[str], list[str], spar
             [(1 - up) * (1 - right), (1 - up) * right, up * (1 - right), up * right], -1
         )
         found = other.containing(np.einsum("pc,pcv->pv", blend, quads[cell]))
-        cell, found = cell[found >= 0], found[found >= 0]
-        shared = shared + sparse.csr_array(
-            (cut.areas[cell] / across**2, (cell, found)), shared.shape
-        )
+        distinct, counts = np.unique((cell * count + found)[found >= 0], return_counts=True)
+        pairs.append(distinct)
+        pieces.append(counts)
+    cell, found = np.divmod(np.concatenate(pairs), count)
+    areas = np.concatenate(pieces) * cut.areas[cell] / across**2
+    shared = sparse.csr_array((areas, (cell, found)), (len(quads), count))
     shared = sparse.csr_array(shared.T if cut is start else shared)
     return list(start.dims), list(end.dims), scale_rows(shared, end.areas)
 
@@ -127,6 +135,11 @@ class _Cells:
             )
         self.width = math.sqrt(np.median(self.areas[self.areas > 0]))
 
+    @cached_property
+    def _mesh(self) -> Mesh:
+        assert self.corners is not None
+        return Mesh(self.corners)
+
     def may_touch(self, quads: Floats) -> np.ndarray:
         """Which of the cells with corners `quads` reach a ball that holds this grid."""
         outline = self.corners
@@ -142,7 +155,7 @@ class _Cells:
         """The flat index of the cell that holds each of `vectors`, or -1."""
         if self.corners is not None:
             vectors = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
-            found = curvilinear_stencil(self.corners, vectors)
+            found = self._mesh.stencil(vectors)
             rows, columns = (size - 1 for size in self.corners.shape[:2])
             row, column = np.divmod(found.indices[:, 0], columns + 1)
             return np.where(

@@ -80,17 +80,19 @@ def time_mean(
     mask: xr.DataArray | None = None,
     min_coverage: float = 0.9,
 ) -> Operator:
-    """Means over each "year", "season", "month" or "day", or over "all" times.
+    """Means over periods. Values count by the time they stand for, so February counts for less.
 
-    `period` may be observations, whose periods and labels are then used, or a length on an axis of
-    plain numbers. Values count by the time that they stand for, so February counts for less.
-    A period needs data for `min_coverage` of its length; those at the ends that the source covers
-    less than that are left out.
+    source: the times that values come at: labelled data or a `Frame`.
+    period: "year", "season", "month", "day" or "all"; observations, whose periods and labels are
+        then used; or a length, on an axis of plain numbers.
+    mask: true where the source has data.
+    min_coverage: the share of a period that must have data. Periods at the ends of the source that
+        fall short of it are left out.
     """
     check_coverage(min_coverage)
     frame = source_frame(source, mask)
     coords: dict[str, xr.Variable] = {}
-    if isinstance(period, str | float | int):
+    if isinstance(period, str | float | int | np.number):
         record = Record.of(frame, "source")
         weights, labels = _regular(record, period, min_coverage)
         sizes = {} if labels is None else {record.dim: len(labels)}
@@ -125,11 +127,14 @@ def anomalies(
     mask: xr.DataArray | None = None,
     min_coverage: float = 0.5,
 ) -> Operator:
-    """Departures from the mean over `baseline`, such as (1961, 1990), which includes both ends.
+    """Departures from the mean over a baseline.
 
-    `by` is "month", "day" or "all": whether each calendar month or day has a mean of its own. By
-    default months do, if there are several values a year and the baseline has every month. A mean
-    needs data for `min_coverage` of its part of the baseline.
+    source: the times that values come at: labelled data or a `Frame`.
+    baseline: its ends, which are both included, as in (1961, 1990); by default all the times.
+    by: "month", "day" or "all": whether each calendar month or day has a mean of its own. By
+        default months do, if there are several values a year and the baseline has every month.
+    mask: true where the source has data.
+    min_coverage: the share of its part of the baseline for which a mean needs data.
     """
     check_coverage(min_coverage)
     frame = source_frame(source, mask)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mizzle.dynamics.base import Dynamics, State
+from mizzle.dynamics.inputs import own_starts
 from mizzle.dynamics.statistics.balances import Floats
 from mizzle.dynamics.statistics.moments import Moments
 from mizzle.dynamics.statistics.record import Record
@@ -128,9 +129,7 @@ def starting_states(
     """Each member's start: from all through the record where it can be, and else the model's."""
     generator = key.child("starts").generator(torch.device("cpu"))
     with Placement().active():
-        values = dynamics.complete(params)
-        made = [dynamics.initial_state(values, generator) for _ in range(members)]
-        starts = {n: torch.stack([as_tensor(s[n]) for s in made]) for n in dynamics.variables}
+        starts = dict(own_starts(dynamics, dynamics.complete(params), members, generator))
     for name, variable in dynamics.variables.items():
         if name in record.fields:
             rows = record.fields[name].reshape(-1, *dynamics.shape(name))

@@ -29,6 +29,7 @@ from mizzle.execution.whole_batch import on_whole_batch
 from mizzle.execution.workers import Workers
 from mizzle.program.primitives import sample
 from mizzle.program.run import current_run
+from mizzle.settings import positive_number
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -68,8 +69,7 @@ def statistics_model(
     """
     require_dynamics(dynamics, "statistics_model")
     for name, value in {"spin_up": spin_up, "duration": duration or 1, **(error or {})}.items():
-        if not isinstance(value, int | float) or not 0 <= value < math.inf:
-            raise SettingsError(f"{name} must be a finite number from 0 up, not {value!r}.")
+        positive_number(name, value, or_zero=True)
     names, fixed = split_parameters(dynamics, unknown, params or {})
     if not names:
         raise SettingsError("There is no parameter to fit: none is unknown, and not fixed.")

@@ -73,6 +73,8 @@ class Body:
     ) -> pd.DataFrame:
         lines, separator = self.layout.lines, self.layout.separator
         text = lines.joined(rows)
+        # Skipping spaces costs pandas a third more, and `_texts` removes those that it leaves.
+        is_padded = b'"' in text or f"{separator} " in lines[int(rows[0])]
 
         def read(widest: Sequence[int]) -> pd.DataFrame:
             width = max(len(split(lines[number], separator)) for number in widest)
@@ -86,7 +88,7 @@ class Body:
                 decimal=decimal,
                 na_values=[word for word in self.words if not cells.is_number(word)],
                 keep_default_na=False,
-                skipinitialspace=True,
+                skipinitialspace=is_padded,
                 low_memory=False,
             )
 
