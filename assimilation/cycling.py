@@ -14,7 +14,7 @@ from mizzle.execution.progress import Status
 from mizzle.execution.random import Key
 from mizzle.kalman import moments, random_rotations
 
-# Small rotations are drawn many at a time, for ensembles of this many numbers between them.
+# Small rotations are drawn ever more at a time, up to ensembles of this many numbers between them.
 _ROTATED_AT_ONCE = 2**15
 
 
@@ -50,11 +50,13 @@ class Chance:
     def __init__(self, key: Key, device: torch.device) -> None:
         self.generator = key.generator(device)
         self._rotations: list[Tensor] = []
+        self._drawn = 0
 
     def rotation(self, members: Tensor) -> Tensor:
         if not self._rotations:
-            count = max(1, _ROTATED_AT_ONCE // (len(members) * max(members.shape)))
-            self._rotations = [*random_rotations(count, self.generator, members)]
+            most = _ROTATED_AT_ONCE // (len(members) * max(members.shape))
+            self._drawn = max(1, min(most, 8 * self._drawn))
+            self._rotations = [*random_rotations(self._drawn, self.generator, members)]
         return self._rotations.pop()
 
 
@@ -170,9 +172,7 @@ class Cycler:
     def _screened(self, problem: Problem, leniency: float) -> tuple[Problem, Tensor | None, float]:
         if not problem.network.size:
             return problem, None, leniency
-        failed = background_check(
-            problem.predicted, problem.values, problem.precision, self.threshold, leniency
-        )
+        failed = background_check(problem, self.threshold, leniency)
         if failed is None:
             return problem, None, 1.0
         offered = problem.precision > 0
@@ -224,6 +224,10 @@ class Cycler:
         if idle and mixing is None and not system.estimated:
             return members
         mean = members.mean(0)
+        if isinstance(factors, float) and not system.estimated:
+            if mixing is None:
+                return torch.lerp(mean, members, factors)
+            return torch.addmm(mean, mixing, members - mean, alpha=factors)
         anomalies = members - mean
         if system.estimated:
             assert isinstance(self.method, EnsembleKalman)

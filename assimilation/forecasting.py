@@ -18,8 +18,7 @@ from mizzle.execution.tensors import Placement
 from mizzle.execution.workers import Workers
 
 # Numbers in the members that run together. On a CPU they stay near the cache.
-_BLOCK = {"cpu": 2**18}
-_BLOCK_ELSEWHERE = 2**27
+_BLOCK_ON_A_CPU, _BLOCK_ELSEWHERE = 2**18, 2**27
 # A task is worth sending if its numbers times its steps come to this. A model that is written for
 # one state may cost anything.
 _WORTH_A_TASK, _STEPS_WORTH_SENDING, _TASKS = 2**19, 4, 16
@@ -82,7 +81,7 @@ class Forecaster:
         self, members: Tensor, start: float, end: float, key: Key, stops: Sequence[Stop], count: int
     ) -> tuple[Tensor, Tensor | None]:
         (rows, columns), dynamics = members.shape, self.system.dynamics
-        size, workers = _BLOCK.get(members.device.type, _BLOCK_ELSEWHERE) // columns, None
+        size, workers = (_BLOCK_ON_A_CPU if members.is_cpu else _BLOCK_ELSEWHERE) // columns, None
         if self.workers.client is not None:
             steps = (end - start) / dynamics.dt if dynamics.dt else _STEPS_WORTH_SENDING
             tasks = rows * columns * steps / _WORTH_A_TASK if dynamics.takes_batches else _TASKS
@@ -113,16 +112,17 @@ def _run_block(
 ) -> tuple[Tensor, Tensor | None]:
     """The members at `end`; with `stops`, also what they predict of `count` observations."""
     (members, key), dynamics = block, system.dynamics
+    noise = key.generator(members.device) if dynamics.noisy else None
+    run = partial(dynamics.states, system.state_of(members), system.params_of(members))
+    if not stops:
+        *_, state = run((start, end), noise)
+        return system.with_state(members, state), None
     at = {end if stop.share == 1 else start + stop.share * (end - start): stop for stop in stops}
-    times, noise = (
-        sorted({start, end, *at}),
-        key.generator(members.device) if dynamics.noisy else None,
-    )
-    states = dynamics.states(system.state_of(members), system.params_of(members), times, noise)
-    moved, predicted = members, members.new_zeros(len(members), count) if stops else None
-    for time, state in zip(times, states, strict=True):
+    times = sorted({start, end, *at})
+    moved, predicted = members, members.new_zeros(len(members), count)
+    for time, state in zip(times, run(times, noise), strict=True):
         moved = members if time == start else system.with_state(members, state)
-        if predicted is not None and (stop := at.get(time)):
+        if stop := at.get(time):
             part = stop.weights * predict(system, moved, time, stop.network)
             predicted = predicted.index_add(1, stop.rows, part)
     return moved, predicted

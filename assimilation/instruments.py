@@ -67,6 +67,8 @@ class Instrument:
     field_size: int
     # None for an operator, which is taken to give the data's own units.
     variable: Variable | None
+    # Whether that field is a part of the state, and not worked out from it.
+    is_linear: bool
     entries: Indices
     weights: Floats
     inside: NDArray[np.bool_]
@@ -125,7 +127,9 @@ class Instrument:
             entries = np.take_along_axis(entries, weights.argmax(1)[:, None], 1)
             weights = np.ones(entries.shape)
         size = math.prod(grid.shape(dims)) if on_grid else count
-        return cls(names, field, size, variable, entries, weights, inside, positions), layout
+        linear = variable is not None and names[0] in system.dynamics.variables
+        made = cls(names, field, size, variable, linear, entries, weights, inside, positions)
+        return made, layout
 
     def at(self, sites: Indices) -> Callable[[State], Tensor]:
         """The function from a batch of states to the readings of `sites`, a row for each state."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ MAX_TRANSFORMED = 10_000
 _MOST_ROTATED = 200
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Problem:
     """One analysis. Ensembles have a row for each member."""
 
@@ -41,13 +41,22 @@ class Problem:
     generator: torch.Generator
     # From `Method.prepare`.
     setup: Any
+    _expected: Tensor | None = field(default=None, init=False)
+
+    @property
+    def expected(self) -> Tensor:
+        """The mean of `predicted`."""
+        if self._expected is None:
+            self._expected = self.predicted.mean(0, keepdim=True)
+        return self._expected
 
     def table(self, innovations: Tensor | None = None) -> Tensor:
         """The observed anomalies and the mean's innovation, as `kalman_update` takes them."""
-        mean = self.predicted.mean(0, keepdim=True)
-        own = self.values - mean if innovations is None else innovations
-        scale = self.precision / math.sqrt(self.predicted.shape[0] - 1)
-        return torch.cat([self.predicted - mean, own]).mul_(scale).T
+        if innovations is None:
+            rows = torch.cat([self.predicted, self.values[None]]) - self.expected
+        else:
+            rows = torch.cat([self.predicted - self.expected, innovations])
+        return rows.mul_(self.precision / math.sqrt(self.predicted.shape[0] - 1)).T
 
     def misfits(self, predicted: Tensor) -> Tensor:
         return torch.where(self.precision > 0, self.values - predicted, 0.0) * self.precision

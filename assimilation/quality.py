@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from mizzle.assimilation.method import Problem
 from mizzle.assimilation.noise import standard_normals
 from mizzle.assimilation.system import System
 from mizzle.kalman import largest, moments
@@ -18,20 +19,19 @@ _FEWEST_FOR_A_MEDIAN = 3
 _BLOWN, _BLOWN_IF_BOUNDED = 100.0, 1e6
 
 
-def background_check(
-    predicted: Tensor, values: Tensor, precision: Tensor, threshold: float, leniency: float
-) -> Tensor | None:
+def background_check(problem: Problem, threshold: float, leniency: float) -> Tensor | None:
     """Which observations lie over `threshold` deviations from the forecast; None if none does.
 
     The deviation combines the observation's error with the ensemble's spread. It is widened by
     `leniency`, or further if most observations lie far off, since then the forecast is at fault.
     One that a member cannot predict fails too.
     """
-    distances = ((values - predicted.mean(0)) * precision).abs_()
+    predicted, precision = problem.predicted, problem.precision
+    distances = (problem.values - problem.expected).mul_(precision).abs_()
     furthest = largest(distances)
     if furthest <= threshold and furthest < math.inf:
         return None
-    surprises = distances * (1 + moments(predicted * precision).variance).rsqrt()
+    surprises = distances[0] * (1 + moments(predicted * precision).variance).rsqrt()
     offered = surprises[precision > 0]
     if len(offered) >= _FEWEST_FOR_A_MEDIAN:
         typical = float(offered.nanmedian()) / _MEDIAN_OF_ABSOLUTE_NORMAL
@@ -47,11 +47,11 @@ def blown_up(
     While every variable stays within its safe size there is no need to look. Those sizes are
     returned too.
     """
-    ranges = map(torch.aminmax, system.state_of(forecast).values())
-    if safe_sizes and all(
-        -size <= float(low) and float(high) <= size
-        for (low, high), size in zip(ranges, safe_sizes, strict=True)
-    ):
+    for field, size in zip(system.state_of(forecast).values(), safe_sizes or (-1.0,), strict=False):
+        low, high = torch.aminmax(field)
+        if not (-size <= float(low) and float(high) <= size):
+            break
+    else:
         return None, safe_sizes
     peaks = _peaks(system, forecast)
     typical = peaks.nanmedian(1, keepdim=True).values

@@ -1,5 +1,7 @@
 """The diagnostic groups of a result, and the test for divergence."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -39,26 +41,19 @@ def diagnostic_groups(recorder: Recorder, time: xr.Variable) -> dict[str, xr.Dat
     tables = recorder.by_source | {kind: tallies[kind][:-1] for kind in DROPPED}
     untimely = sum(tally[-1] for tally in tallies.values())
     meanings = COUNTS | DROPPED | INNOVATIONS
-    observations = xr.Dataset(
-        {n: (("time", "source"), tables[n], {"long_name": text}) for n, text in meanings.items()},
-        {"time": time, "rank": ranks, **sources},
-    )
+    observations: dict[str, Any] = {
+        name: (("time", "source"), tables[name], {"long_name": text})
+        for name, text in meanings.items()
+    }
     observations["untimely"] = ("source", untimely, {"long_name": "observations in no cycle"})
     about = {"long_name": "observations by their rank among the members, with errors added"}
     observations["rank_histogram"] = (("source", "rank"), recorder.source_ranks, about)
 
-    diagnostics = xr.Dataset(
-        {
-            name: (("time", "variable"), table, {"long_name": f"{stage} {_FIELD_SCORES[kind]}"})
-            for name, table in recorder.by_field.items()
-            for stage, kind in [name.split("_")]
-        },
-        {
-            "time": time,
-            "variable": list(system.declared),
-            "variable_units": ("variable", [field.units for field in system.declared.values()]),
-        },
-    )
+    diagnostics: dict[str, Any] = {
+        name: (("time", "variable"), table, {"long_name": f"{stage} {_FIELD_SCORES[kind]}"})
+        for name, table in recorder.by_field.items()
+        for stage, kind in [name.split("_")]
+    }
     series = {
         "inflation": (recorder.inflation, "mean factor on the anomalies"),
         "replaced": (recorder.replaced, "members that blew up, and were replaced"),
@@ -66,11 +61,18 @@ def diagnostic_groups(recorder: Recorder, time: xr.Variable) -> dict[str, xr.Dat
     }
     for name, (values, text) in series.items():
         diagnostics[name] = ("time", values, {"long_name": text})
+    fields: dict[str, Any] = {
+        "variable": list(system.declared),
+        "variable_units": ("variable", [field.units for field in system.declared.values()]),
+    }
     if recorder.truth:
         about = {"long_name": "true values by their rank among the members of the forecast"}
         diagnostics["rank_histogram"] = (("variable", "rank"), recorder.field_ranks, about)
-        diagnostics.coords["rank"] = ranks
-    return {"diagnostics": diagnostics, "observations": observations}
+        fields["rank"] = ranks
+    return {
+        "diagnostics": xr.Dataset(diagnostics, {"time": time, **fields}),
+        "observations": xr.Dataset(observations, {"time": time, "rank": ranks, **sources}),
+    }
 
 
 def lead_group(leads: Leads, observations: xr.Dataset) -> xr.Dataset:
@@ -98,7 +100,7 @@ def ensemble_group(system: System, members: Tensor, time: xr.Variable) -> xr.Dat
 
 def problems_of(groups: dict[str, xr.Dataset], completed: int) -> tuple[bool, list[str]]:
     """Whether the filter diverged, and the reasons not to trust the result."""
-    diagnostics, observations = groups["diagnostics"], groups["observations"]
+    diagnostics, observations = groups["diagnostics"].variables, groups["observations"].variables
     flags, problems = diagnostics["diverged"].to_numpy()[:completed], []
     diverged = bool(flags[-1] or flags[completed // 5 :].mean() > _LASTING)
     if diverged:
@@ -108,16 +110,16 @@ def problems_of(groups: dict[str, xr.Dataset], completed: int) -> tuple[bool, li
             f"time {since}, its errors were far beyond its spread. Check the observations' errors "
             "and units; or use more members, more inflation, localisation or model_error."
         )
-    totals = observations[[*COUNTS, *DROPPED]].sum("time")
+    totals = {kind: observations[kind].data.sum(0) for kind in (*COUNTS, *DROPPED)}
     for index, name in enumerate(observations["source"].to_numpy()):
         counts = {kind: int(total[index]) for kind, total in totals.items()}
-        counts["untimely"] = int(observations["untimely"][index])
+        counts["untimely"] = int(observations["untimely"].data[index])
         if not counts["used"] + counts["withheld"] or counts["rejected"] > counts["used"] > 0:
             fates = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
             problems.append(
                 f"Few or none of the observations of {name} were used: {fates or 'it has none'}."
             )
-    if (replaced := int(diagnostics["replaced"].sum())) > completed:
+    if (replaced := int(diagnostics["replaced"].data.sum())) > completed:
         problems.append(f"Members blew up {replaced:,} times. Shorten the model's time step.")
     return diverged, problems
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -34,12 +33,14 @@ class Network:
         self.size: int = edges[-1]
         present = [pair for pair in zip(instruments, sites, strict=True) if len(pair[1])]
         self.names = {name for instrument, _ in present for name in instrument.names}
+        self.is_linear = all(instrument.is_linear for instrument, _ in present)
         self._readers = [instrument.at(own) for instrument, own in present]
         self._remembered: dict[str, Any] = {}
 
     def predict(self, fields: State) -> Tensor:
         """What each member would be observed to be, from its fields `names`."""
-        return _joined([read(fields) for read in self._readers], 1)
+        parts = [read(fields) for read in self._readers]
+        return torch.cat(parts, 1) if parts[1:] else parts[0]
 
     def subset(self, rows: Indices) -> "Network":
         return Network(
@@ -74,8 +75,7 @@ class Stop(NamedTuple):
     network: Network
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     """The observations of one cycle."""
 
     network: Network
@@ -113,6 +113,9 @@ class Schedule:
             start - self.slack if fresh else start + self.slack, times + self.slack
         )
         self._firsts = [np.searchsorted(s.stamps, self._limits).tolist() for s in sources]
+        # Whether each cycle has observations from before its own time.
+        before = [np.searchsorted(source.stamps, times - self.slack) for source in sources]
+        self._early: list[bool] = (np.array(self._firsts)[:, :-1] < before).any(0).tolist()
         self._any_withheld = any(source.withholds for source in sources)
         # Apart, so that the same places at other times need no new search for neighbours.
         self._networks: dict[Any, Network] = {}
@@ -127,40 +130,36 @@ class Schedule:
         return np.bincount(cycles % (len(self) + 1), counts, len(self) + 1).astype(np.intp)
 
     def batch(self, cycle: int) -> Batch:
-        rows = [slice(firsts[cycle], firsts[cycle + 1]) for firsts in self._firsts]
-        pairs = [
-            (source, slice(own.start * source.per_stamp, own.stop * source.per_stamp))
-            for source, own in zip(self.sources, rows, strict=True)
-        ]
-        values, precision, withheld = zip(*(s.take(records) for s, records in pairs), strict=True)
+        records, patterns, taken = [], [], []
+        for source, firsts in zip(self.sources, self._firsts, strict=True):
+            own = slice(firsts[cycle] * source.per_stamp, firsts[cycle + 1] * source.per_stamp)
+            records.append(own)
+            patterns.append(source.pattern(own))
+            taken.append(source.take(own))
+        if (network := self._networks.pop(key := tuple(patterns), None)) is None:
+            sites = [s.sites_of(own) for s, own in zip(self.sources, records, strict=True)]
+            network = Network([source.instrument for source in self.sources], sites)
+        self._keep(self._networks, key, network)
+        stops = self._stops_in(cycle, network, key) if self._early[cycle] else []
+        values, precision, withheld = (
+            map(torch.cat, zip(*taken, strict=True)) if taken[1:] else taken[0]
+        )
         return Batch(
-            *self._layout(cycle, rows, pairs),
-            [records for _, records in pairs],
-            _joined(values),
-            _joined(precision),
-            _joined(withheld) if self._any_withheld else None,
+            network, stops, records, values, precision, withheld if self._any_withheld else None
         )
 
-    def _layout(
-        self, cycle: int, rows: list[slice], pairs: list[tuple[Source, slice]]
-    ) -> tuple[Network, list[Stop]]:
+    def _stops_in(self, cycle: int, network: Network, patterns: Any) -> list[Stop]:
         start, end = self.edges[cycle : cycle + 2]
-        stamps = [source.stamps[own] for source, own in zip(self.sources, rows, strict=True)]
-        early = any(len(own) and own[0] < end - self.slack for own in stamps)
-        patterns = tuple(source.pattern(records) for source, records in pairs)
-        if (network := self._networks.pop(patterns, None)) is None:
-            sites = [source.sites_of(records) for source, records in pairs]
-            network = Network([source.instrument for source in self.sources], sites)
-        self._keep(self._networks, patterns, network)
-        if not early:
-            return network, []
-        shares = [np.round((own - start) / (end - start), 12) for own in stamps]
+        shares = [
+            np.round((source.stamps[firsts[cycle] : firsts[cycle + 1]] - start) / (end - start), 12)
+            for source, firsts in zip(self.sources, self._firsts, strict=True)
+        ]
         key = (patterns, *(own.tobytes() for own in shares))
         if (stops := self._known_stops.pop(key, None)) is None:
             each = [own.repeat(s.per_stamp) for own, s in zip(shares, self.sources, strict=True)]
             stops = self._stops(network, each, end - start)
         self._keep(self._known_stops, key, stops)
-        return network, stops
+        return stops
 
     def _keep(self, recent: dict[Any, T], key: Any, value: T) -> None:
         recent[key] = value
@@ -182,7 +181,3 @@ class Schedule:
                 on_device = torch.as_tensor(rows, device=PLACEMENT.get().device)
                 stops.append(Stop(node, on_device, as_tensor(weights[rows]), network.subset(rows)))
         return stops
-
-
-def _joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)

@@ -70,6 +70,8 @@ class System:
         return self.unpack(members, self.dynamics.variables)
 
     def params_of(self, members: Tensor) -> State:
+        if not self.estimated:
+            return self.params
         values = dict(self.params)
         for name, free in self.unpack(members, self.estimated).items():
             value, _ = constrain(free, self.estimated[name].support)
@@ -82,12 +84,14 @@ class System:
 
     def with_state(self, members: Tensor, state: State) -> Tensor:
         """`members` with a new `state`. Where the model leaves gaps, the old one persists."""
-        kept = self.unpack(members, self.estimated)
-        moved = self.pack({**state, **kept}, self.carried, members.shape[0])
+        state = {**state, **self.unpack(members, self.estimated)} if self.estimated else state
+        moved = self.pack(state, self.carried, members.shape[0])
         return torch.where(moved.isnan(), members, moved) if self.dynamics.allows_gaps else moved
 
     def fields(self, members: Tensor, time: float, names: Collection[str]) -> State:
         """The variables, diagnostics and estimated parameters `names`."""
+        if self.dynamics.variables.keys() >= set(names):
+            return self.unpack(members, names)
         state, params = self.state_of(members), self.params_of(members)
         own = [name for name in names if name not in self.estimated]
         return {**params, **self.dynamics.observe(state, params, time, own)}

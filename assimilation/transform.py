@@ -65,7 +65,7 @@ class Localisable(EnsembleKalman):
                 tapers = weights[..., 0].square()
                 share = tapers.sum(1) / (tapers * uses[rows]).sum(1)
                 gained = gained + evidence(table[rows] * weights) @ share
-        misfit = problem.misfits(problem.predicted.mean(0)).square().sum()
+        misfit = problem.misfits(problem.expected).square().sum()
         return 0.5 * (gained - misfit) + problem.log_normaliser()
 
 
@@ -158,7 +158,7 @@ class DEnKF(_AtOnce):
     name: ClassVar[str] = "denkf"
 
     def innovations(self, problem: Problem) -> Tensor:
-        return problem.values - (problem.predicted + problem.predicted.mean(0)) / 2
+        return problem.values - problem.predicted.lerp(problem.expected, 0.5)
 
 
 def perturbed_values(problem: Problem) -> Tensor:

@@ -111,17 +111,28 @@ class Var3D(Method):
             misfits = targets * precision - predict(problem.start, controls)
             return 0.5 * (controls.square().sum(1) + misfits.square().sum(1))
 
-        start, analysis = problem.start, problem.forecast
-        if precision.any():
-            cheap = len(precision) * max(root.size, start.shape[1]) <= _CHEAP_JACOBIAN
-            shape = (len(precision), root.size)
-            guess = _gauss_newton(partial(predict, start.mean(0)), shape) if cheap else None
+        def slopes() -> tuple[Tensor, ...]:
+            return _slopes(partial(predict, start.mean(0)), (len(precision), root.size))
+
+        start = problem.start
+        if not precision.any():
+            return Update(problem.forecast, start if self.lag else None, window)
+        cheap = len(precision) * max(root.size, start.shape[1]) <= _CHEAP_JACOBIAN
+        if cheap and not self.lag and problem.network.is_linear:
+            # The minimum has a closed form, with one gain for as long as the errors stay the same.
+            last = problem.network.remembered("gain", list[Tensor])
+            if not last or not torch.equal(last[0], precision):
+                left, values, right = slopes()
+                last[:] = precision, (left * values / (1 + values.square())) @ right
+            controls = ((targets - problem.predicted) * precision) @ last[1]
+        else:
+            guess = _inverse_hessian(*slopes()[1:]) if cheap else None
             zero = start.new_zeros(len(start), root.size)
-            start = start + scale * root(
-                minimise(cost, zero, guess, self.iterations, self.tolerance)
-            )
-            analysis = problem.rerun(start)[0] if self.lag else start
-        return Update(analysis, start if self.lag else None, window)
+            controls = minimise(cost, zero, guess, self.iterations, self.tolerance)
+        start = torch.add(start, root(controls), alpha=scale)
+        if not self.lag:
+            return Update(start, None, window)
+        return Update(problem.rerun(start)[0], start, window)
 
 
 class Var4D(Var3D):
@@ -141,15 +152,17 @@ class Var4D(Var3D):
         return self.window
 
 
-def _gauss_newton(
-    predict: Callable[[Tensor], Tensor], shape: tuple[int, int]
-) -> Callable[[Tensor], Tensor]:
-    """The product with the inverse Hessian of the problem that is linearised about zero."""
+def _slopes(predict: Callable[[Tensor], Tensor], shape: tuple[int, int]) -> tuple[Tensor, ...]:
+    """The singular value decomposition of the Jacobian, of that `shape`, at no increment."""
     with torch.enable_grad():
         # One copy of the controls for each observation gives the Jacobian in one backward pass.
         controls = torch.zeros(shape, **PLACEMENT.get().options, requires_grad=True)
         (jacobian,) = torch.autograd.grad(predict(controls).trace(), controls)
-    _, values, directions = torch.linalg.svd(jacobian.nan_to_num(0.0, 0.0, 0.0), False)
+    return tuple(torch.linalg.svd(jacobian.nan_to_num(0.0, 0.0, 0.0), False))
+
+
+def _inverse_hessian(values: Tensor, directions: Tensor) -> Callable[[Tensor], Tensor]:
+    """The product with it, for a linear problem with these singular values and directions."""
     shrinkage = 1 / (1 + values.square()) - 1
     return lambda slopes: slopes + (slopes @ directions.T * shrinkage) @ directions
 

@@ -1,6 +1,6 @@
 """Posteriors through an emulator, beside the truth and beside direct calibration.
 
-python benchmarks/emulated_calibration.py energy-balance | lorenz | clm5 ENSEMBLES [--cases N]
+python benchmarks/emulated_calibration.py energy-balance | lorenz | edge | clm5 ENSEMBLES [--cases N]
 """
 
 import argparse
@@ -14,11 +14,19 @@ from harness import ONE_THREAD, print_header, print_row
 os.environ.update(ONE_THREAD)
 
 import numpy as np
+import torch
 import xarray as xr
 
 import mizzle as mz
 from mizzle import dist
-from mizzle.emulators import Calibration, GaussianProcess, Simulation, calibrate_emulate_sample
+from mizzle.emulators import (
+    Calibration,
+    GaussianProcess,
+    HistoryMatch,
+    Simulation,
+    calibrate_emulate_sample,
+    latin_hypercube,
+)
 from mizzle.models import EnergyBalance, TwoScaleLorenz96
 
 
@@ -87,9 +95,9 @@ def clm5(arguments):
     first, second = (clm.isel(member=clm["design"] == design) for design in (1, 2))
     gp, names = GaussianProcess().fit(first["params"], first["gpp"]), clm["param"].to_numpy()
     priors, method = dict.fromkeys(names, (0, 1)), mz.SMC(particles=512, runs=8, ess=150)
-    ends = []
+    ends, quiet = [], {"progress": False, "predictive": False}
     for case in range(arguments.cases):
-        fit = Calibration(gp, second["gpp"][case], priors).infer(method, seed=case, progress=False)
+        fit = Calibration(gp, second["gpp"][case], priors).infer(method, seed=case, **quiet)
         ends.append([np.quantile(fit["posterior"][name], [0.05, 0.95]) for name in names])
     (low, high), truth = np.moveaxis(ends, -1, 0), second["params"][: arguments.cases].to_numpy()
     held = (low < truth) & (truth < high)
@@ -99,8 +107,38 @@ def clm5(arguments):
     print_row("All", f"{held.mean():.1%}", "")
 
 
+def edge(arguments):
+    """An ice edge that moves with one parameter, from 30 runs: ten designs, and `cases` truths."""
+    lat, rng = np.linspace(-80, 80, 40), np.random.default_rng(arguments.seed)
+    # The posterior is worked out on a grid round the truth, several times as wide as itself.
+    offsets = torch.cartesian_prod(*[torch.linspace(-0.06, 0.06, 48, dtype=torch.float64)] * 2)
+
+    def ice(rows):
+        values = (abs(lat) - 40 - 35 * rows[:, :1]).clip(0) * np.exp(3 * rows[:, 1:])
+        return xr.DataArray(values, {"lat": lat}, ("run", "lat"))
+
+    held, kept = [], []
+    for seed in rng.integers(2**31, size=10):
+        design = latin_hypercube({"a": (0, 1), "b": (0, 1)}, 30, seed=seed)
+        gp = GaussianProcess().fit(design, ice(design.to_numpy()))
+        truths = rng.random((arguments.cases, 2))
+        error, own = 0.01 * float(ice(truths).std("run").mean()), []
+        for truth, run in zip(truths, ice(truths), strict=True):
+            observed, near = run + rng.normal(0, error, len(lat)), torch.tensor(truth) + offsets
+            own.append(HistoryMatch(observed, error=error).wave(gp).plausible(truths))
+            scores = gp.distribution(near, error=error).log_prob(observed.to_numpy())
+            weights = scores.where(((near > 0) & (near < 1)).all(1), -torch.inf).softmax(0)
+            held += ((weights @ (offsets < 0).double() - 0.5).abs() < 0.45).tolist()
+        kept.append(own)
+    truth = np.eye(arguments.cases, dtype=bool)
+    print_header("Truth inside the 90% interval", "Truth ruled out", "Other points ruled out")
+    kept = np.array(kept)
+    shares = np.mean(held), 1 - kept[:, truth].mean(), 1 - kept[:, ~truth].mean()
+    print_row(*(f"{share:.1%}" for share in shares))
+
+
 def main():
-    problems = {"energy-balance": energy_balance, "lorenz": lorenz, "clm5": clm5}
+    problems = {"energy-balance": energy_balance, "lorenz": lorenz, "edge": edge, "clm5": clm5}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problem", choices=problems)
     parser.add_argument("ensembles", type=Path, nargs="?", help="the folder with clm5_ppe.nc")

@@ -132,7 +132,7 @@ def _of_new_runs(run_file: RunFile, path: Path, how: dict[str, Any]) -> Emulator
     def identify() -> dict[str, str]:
         given = run_file.model_dump(exclude={"output", "validation"})
         data = run_file.observations.open() if run_file.observations.files else None
-        return {"settings": digest(given), "data": digest(data), "code": function_digest(code)}
+        return {"settings": digest(given), "data": digest(data), "code": function_digest(code)[0]}
 
     with running(identify, **how) as tasks:
         every = design.assign(**run_file.parameters)

@@ -7,6 +7,7 @@ near the observations, an emulator is fitted to them, and it is sampled in the s
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ from mizzle.emulators.simulators import joined, make_runs, require_simulator
 from mizzle.emulators.tasks import beside, running
 from mizzle.emulators.uncertainty import Error
 from mizzle.errors import ConvergenceWarning, SettingsError
-from mizzle.execution.checkpoints import CheckpointLike
+from mizzle.execution.checkpoints import Checkpoint, CheckpointLike
 from mizzle.execution.digest import digest
 from mizzle.execution.progress import Progress
 from mizzle.execution.random import Key
@@ -115,7 +116,7 @@ def calibrate_emulate_sample(
             design = _where_it_helps(calibration(), sizes[index + 1], key.child("next", index))
         return _Plan(aim, quantiles, design[list(chosen.unknown)].to_numpy(np.float64))
 
-    with running(identify, client, checkpoint, progress, seed) as tasks:
+    with running(identify, client, _at_every_step(checkpoint), progress, seed) as tasks:
         key, quiet = tasks.journal.key, replace(tasks, progress=Progress(False, tasks.journal))
         quantiles = latin_points(sizes[0], len(chosen), key.child("design"))
         design = chosen.table(quantiles)
@@ -133,6 +134,13 @@ def calibrate_emulate_sample(
             fit = model.infer(final, seed=key.seed, checkpoint=own, progress=progress)
     fit.attrs["simulator_runs"] = runs
     return Calibrated(fit, GaussianProcess.around(model.fitted), joined(results))
+
+
+def _at_every_step(checkpoint: CheckpointLike) -> Checkpoint | None:
+    """The steps are few, and no round's runs should wait for the timer."""
+    if not isinstance(checkpoint, Checkpoint | None):
+        checkpoint = Checkpoint(path=Path(checkpoint))
+    return checkpoint and checkpoint.model_copy(update={"every": 0.0})
 
 
 def _sizes(runs: int, rounds: int, unknowns: int) -> list[int]:

@@ -45,7 +45,7 @@ def kalman_update(
     """
     problems, observations, _ = table.shape
     _, variables, members = anomalies.shape
-    on_cpu, few = table.device.type == "cpu", 2 * observations < members
+    on_cpu, few = table.is_cpu, 2 * observations < members
     if few and problems == 1:
         return _by_singular_values(table, anomalies, shrink)
     products = torch.bmm(table[..., :members].mT, table)

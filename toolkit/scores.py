@@ -12,7 +12,11 @@ def crps_ensemble(members: Tensor, truth: Tensor, dim: int = 0, *, fair: bool = 
     It is `mean|x - truth| - mean|x - x'| / 2`, found by sorting. `fair` leaves out the pairs of a
     member with itself, which gives the score that the ensemble would have if it were endless.
     """
-    errors = (members.movedim(dim, -1) - truth[..., None]).sort(-1).values
+    errors = members.movedim(dim, -1) - truth[..., None]
+    if errors.is_cpu and not errors.requires_grad:
+        errors.numpy().sort(-1)  # Several times as fast as torch's.
+    else:
+        errors = errors.sort(-1).values
     count = errors.shape[-1]
     ranks = torch.arange(1 - count, count, 2, dtype=errors.dtype, device=errors.device)
     pairs = count * (count - 1 if fair else count)

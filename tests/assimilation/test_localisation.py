@@ -180,6 +180,18 @@ def test_staggered_and_scalar_variables_are_analysed_too(still):
     assert 0.5 * after["t"][0, 5] < after["mean"][0] < after["t"][0, 5]
 
 
+def test_the_same_places_are_searched_once_whenever_they_are_seen(
+    linear, ensemble, stations, monkeypatch
+):
+    searches, regions = [], domains.Domains.regions
+    monkeypatch.setattr(domains.Domains, "regions", lambda *a: searches.append(1) or regions(*a))
+    stations["x"][2, 1] = np.nan
+    early = stations.assign_coords(time=stations["time"] - np.linspace(0, 0.5, 6))
+    options = {"initial": ensemble, "start": 0.0, "times": stations["time"], "half_width": 2}
+    result = da.assimilate(linear, early, "letkf", **options)
+    assert len(searches) == 1 and result["observations"]["used"].sum() == 17
+
+
 def test_a_length_in_the_wrong_units_is_refused(still):
     prior, observed, _, _ = problem(GLOBE)
     with pytest.raises(mz.SettingsError, match="far below the spacing"):

@@ -158,6 +158,48 @@ def test_an_iterative_method_fits_a_nonlinear_operator(still):
         ] == pytest.approx(2, abs=1e-3)
 
 
+def test_3dvars_closed_form_is_the_minimum_that_it_would_search_for(linear, ensemble, stations):
+    stations["x"][2, 1] = np.nan
+    early = stations.assign_coords(time=stations["time"] - 0.25 * (stations["time"] % 2))
+    options = {"initial": ensemble, "start": 0.0, "times": stations["time"], "seed": 0}
+    method = da.Var3D(covariance=da.Noise(deviation=1.0, length=1.0), tolerance=1e-9)
+    closed, searched = (
+        da.assimilate(linear, da.Observed(early["x"], early["x_error"], **how), method, **options)
+        for how in ({}, {"operator": lambda state: state["x"]})
+    )
+    np.testing.assert_allclose(closed["analysis"]["x"], searched["analysis"]["x"], atol=1e-7)
+
+
+def test_percentages_and_anomalies_are_converted_as_the_model_means_them(still):
+    model = still(
+        mz.Grid(x=3),
+        cover=mz.Variable("cloud cover", "1", ("x",)),
+        t=mz.Variable("temperature anomaly", "K", ("x",)),
+    )
+    fields = {"cover": ("x", [40.0] * 3, {"units": "%"}), "t": ("x", [0.4] * 3, {"units": "degC"})}
+    observed = xr.Dataset(fields, {"x": range(3), "time": 0.0})
+    start = {"initial": {"cover": 0.5, "t": 0.5}, "spread": {"cover": 0.2, "t": 0.2}, "seed": 0}
+    result = da.assimilate(model, observed, error={"cover": 0.1, "t": 0.001}, **start)
+    np.testing.assert_allclose(
+        result["analysis"].to_dataset()[["cover", "t"]].to_array(), 0.4, 0.01
+    )
+
+
+def test_a_model_with_an_epoch_steps_from_the_observations_date():
+    class Dated(mz.Dynamics):
+        epoch, time_units = "2000-01-01", "day"
+        variables = {"day": mz.Variable("day", "1")}
+
+        def step(self, state, params, time, dt):
+            return {"day": 0 * state["day"] + time + dt}
+
+    observed = xr.DataArray([10.0, 11, 12], {"time": xr.date_range("2000-01-11", periods=3)})
+    result = da.assimilate(Dated(), observed, error=9.0, spread=1.0, seed=0)
+    np.testing.assert_allclose(result["forecast"]["day"][1:], [11, 12])
+    np.testing.assert_array_equal(result["analysis"]["time"], observed["time"])
+    assert da.forecast(Dated(), result, ["2000-01-20"])["day"].mean() == pytest.approx(19)
+
+
 def test_what_a_member_cannot_predict_is_rejected(run, stations):
     logs = da.Observed(
         stations["x"][:, 0].rename("log"), 1.0, operator=lambda s: (s["x"][0] - 9).log()

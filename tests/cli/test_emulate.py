@@ -118,6 +118,33 @@ def test_a_function_is_run_on_a_design_and_its_runs_are_kept():
         assert float(mean["y"]) == pytest.approx(6.5, abs=0.01)
 
 
+def test_a_stopped_design_resumes_unless_its_code_has_changed():
+    Path("model.py").write_text(
+        "from pathlib import Path\n"
+        "def line(a):\n"
+        "    with open('calls', 'a') as calls:\n"
+        "        calls.write('.')\n"
+        "    if Path('calls').stat().st_size == 10:\n"
+        "        raise KeyboardInterrupt\n"
+        "    return {'y': 2 * a}\n"
+        "def other(a):\n"
+        "    return {'y': a}\n"
+    )
+    prior = 'a = { distribution = "Uniform", low = 0, high = 1 }'
+    Path("run.toml").write_text(
+        f'[model]\nname = "model.py:line"\n[design]\nruns = 12\n[priors]\n{prior}\n'
+    )
+    mizzle("emulate", "run.toml", code=130)
+    assert "run with other" in mizzle(
+        "emulate", "run.toml", "--set", "model.name=model.py:other", code=1
+    )
+    mizzle("emulate", "run.toml")
+    runs = mz.load("run_emulator_runs.nc")
+    np.testing.assert_array_equal(runs["y"], 2 * runs["a"])
+    # Only the batch that was cut short is made again.
+    assert len(Path("calls").read_text()) == 14 and not list(Path().glob("*checkpoint*"))
+
+
 def test_the_shipped_run_file_works_without_scikit_learn():
     code = "import sys\nfrom mizzle.cli.main import app\napp(sys.argv[1:], standalone_mode=False)"
     code += "\nassert 'sklearn' not in sys.modules"

@@ -41,6 +41,18 @@ def toy():
 
 
 @pytest.fixture(scope="session")
+def edge():
+    """Ice by latitude, for rows of two parameters: where its edge lies, and how it thickens."""
+    lat = np.arange(-88.0, 89, 4)
+
+    def ice(rows):
+        values = (abs(lat) - 40 - 35 * rows[:, :1]).clip(0) * np.exp(3 * rows[:, 1:])
+        return xr.DataArray(values, {"lat": lat}, ("run", "lat"))
+
+    return ice
+
+
+@pytest.fixture(scope="session")
 def of_numbers(toy):
     design = toy.design(60)
     return GaussianProcess().fit(design, toy.numbers(design))

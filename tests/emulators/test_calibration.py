@@ -13,10 +13,8 @@ from mizzle.emulators import (
     Calibration,
     Error,
     GaussianProcess,
-    calibrate_emulate_sample,
     latin_hypercube,
 )
-from mizzle.models import FunctionSimulator
 
 TRUTH = {"mixing": 0.4, "height": 260.0, "rate": 3e-6}
 SLOPES = np.array([[1.0, 0.5], [0.0, 2.0], [1.0, -1.0]])
@@ -257,24 +255,36 @@ def test_next_runs_shrink_the_error_where_the_posterior_is():
     assert stats.gmean(errors[::2]) < 0.5 * stats.gmean(errors[1::2])
 
 
-def test_calibrate_emulate_sample_agrees_with_direct_calibration():
-    times, priors = (
-        np.linspace(0.2, 3, 12),
-        {"size": dist.LogNormal(0, 0.5), "rate": dist.Gamma(4, 4)},
-    )
-    observed = 1.5 * np.exp(-0.7 * times) + np.random.default_rng(0).normal(0, 0.02, 12)
+def test_posteriors_hold_the_truth_where_an_edge_moves(edge):
+    """Each cell's error bar is right, but the emulator errs just as the parameters act."""
+    held, offsets = [], torch.cartesian_prod(*[torch.linspace(-0.04, 0.04, 30).double()] * 2)
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        design = latin_hypercube({"a": (0, 1), "b": (0, 1)}, 30, seed=seed)
+        gp = GaussianProcess().fit(design, edge(design.to_numpy()))
+        truths = rng.random((30, 2))
+        for truth, run in zip(truths, edge(truths), strict=True):
+            near = dict(zip("ab", (torch.tensor(truth) + offsets).T, strict=True))
+            observed = run.to_numpy() + rng.normal(0, 0.5, run.size)
+            weights = gp.distribution(near, error=0.5).log_prob(observed).softmax(0)
+            held += ((weights @ (offsets < 0).double() - 0.5).abs() < 0.45).tolist()
+    assert 0.82 < np.mean(held) < 0.97
 
-    def model():
-        size, rate = (mz.sample(name, prior) for name, prior in priors.items())
-        mz.sample("y", dist.Normal(size * torch.exp(-rate * mz.data(times)), 0.02), obs=observed)
 
-    simulator = FunctionSimulator(
-        lambda size, rate: {"y": xr.DataArray(size * np.exp(-rate * times), {"t": times})}
-    )
-    result = calibrate_emulate_sample(
-        simulator, observed, priors, error=0.02, runs=42, rounds=4, **QUIET
-    )
-    ours, direct = (mz.summary(fit).sort_index() for fit in (result.fit, mz.infer(model, **QUIET)))
-    assert result.runs.sizes["run"] == 42
-    assert (abs(ours["mean"] - direct["mean"]) < 0.2 * direct["sd"]).all()
-    np.testing.assert_allclose(ours["sd"], direct["sd"], rtol=0.15)
+def test_a_fit_keeps_its_predictions_and_the_designs_order(toy, of_numbers, of_field, observed):
+    values = toy.numbers(pd.DataFrame([TRUTH])).iloc[0]
+    for gp, given, error in ((of_numbers, values, Error(relative=0.05)), (of_field, observed, 0.5)):
+        fit = Calibration(gp, given, error=error).infer(QUICK, **QUIET)
+        assert list(fit["posterior"]) == list(TRUTH)
+        for name, seen in fit["observed_data"].items():
+            draws = fit["posterior_predictive"][name]
+            spread = draws.std(("chain", "draw"))
+            assert draws.dims[2:] == seen.dims and draws.attrs == seen.attrs
+            assert (abs(draws.mean(("chain", "draw")) - seen) / spread).max() < 0.5
+            assert 0.9 < spread.mean() / (0.5 if seen.ndim else 0.05 * seen) < 1.6
+
+
+def test_many_next_runs_are_all_different(of_line):
+    model = Calibration(of_line, {"x": 0.5, "y": 1.0}, error=0.3)
+    design = model.next_runs(model.infer("laplace", **QUIET), 301)
+    assert len(design.drop_duplicates()) == 301

@@ -66,6 +66,16 @@ def test_history_matching_resumes_only_its_own_work(toy, of_numbers, tmp_path):
         other.plausible(points, checkpoint=path)
 
 
+def test_waves_go_on_from_saved_emulators_as_if_never_stopped(toy, of_field, tmp_path):
+    of_field.save(tmp_path / "wave.nc")
+    match = HistoryMatch(toy.field(toy.design(1, 3))[0], error=8.0)
+    designs = (
+        match.wave(gp).design(5, seed=1)
+        for gp in (of_field, GaussianProcess.load(tmp_path / "wave.nc"))
+    )
+    np.testing.assert_array_equal(*designs)
+
+
 @pytest.mark.filterwarnings("ignore::mizzle.errors.ConvergenceWarning")
 def test_no_tensor_is_made_on_the_default_device(toy, tmp_path):
     design = toy.design(30)

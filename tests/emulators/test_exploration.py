@@ -116,6 +116,16 @@ def test_a_field_is_matched_as_a_whole(toy, of_field):
     assert kept[0] and kept.mean() < 0.1
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_field_with_a_moving_edge_keeps_even_a_truth_unlike_any_run(edge, seed):
+    rng, design = np.random.default_rng(seed), latin_hypercube(SQUARE, 30, seed=seed).to_numpy()
+    gp = GaussianProcess().fit(design, edge(design))
+    truths = np.r_[rng.random((20, 2)), rng.uniform(0.85, 0.95, (5, 2))]
+    matches = (HistoryMatch(run + rng.normal(0, 1, run.size), error=1.0) for run in edge(truths))
+    kept = np.array([match.wave(gp).plausible(truths) for match in matches])
+    assert kept.diagonal().all() and kept[:20].mean() < 0.25
+
+
 def test_ruling_everything_out_says_so(of_numbers, monkeypatch):
     monkeypatch.setattr("mizzle.emulators.history._MOST_TRIES", 2**14)
     match = HistoryMatch({"albedo": 50.0}, error=0.1).wave(of_numbers)

@@ -76,13 +76,13 @@ def test_a_wave_does_not_judge_what_its_runs_held_fixed():
     assert list(match.implausibility(points) < 3) == [True, True, False]
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_a_field_with_a_moving_edge_keeps_the_truth(seed):
-    rng, lat = np.random.default_rng(seed), np.arange(-88.0, 89, 4)
-    x = rng.random((70, 2))
-    ice = (abs(lat) - 40 - 35 * x[:, :1]).clip(0) * np.exp(3 * x[:, 1:])
-    runs = xr.DataArray(ice, {"lat": lat}, ("run", "lat"))
-    gp = GaussianProcess().fit(x[:30], runs[:30])
-    matches = (HistoryMatch(run + rng.normal(0, 1, len(lat)), error=1.0) for run in runs[30:])
-    kept = np.array([match.wave(gp).plausible(x[30:]) for match in matches])
-    assert kept.diagonal().mean() >= 0.95 and kept.mean() < 0.5
+def test_a_table_of_runs_takes_its_options_or_refuses_them(tmp_path):
+    X.to_csv(design := tmp_path / "x.csv", index=False)
+    Y.assign(t=Y["t"].mask(Y.index == 3, -7), q=-7).to_csv(runs := tmp_path / "y.csv", index=False)
+    x, y = open_ensemble(runs, design, units={"a": "km", "T": "K"}, missing={"t": -7})
+    assert (x.attrs["units"], y.attrs["units"]) == ({"a": "km"}, {"t": "K"})
+    assert list(y.isna().sum()) == [1, 0]
+    with pytest.raises(mz.DataError, match="no column 'tas'"):
+        open_ensemble(runs, design, units={"tas": "K"})
+    with pytest.raises(mz.SettingsError, match="not valid_range"):
+        open_ensemble(runs, design, valid_range={"t": [0, 1]})

@@ -1,0 +1,125 @@
+"""Calibrate, emulate, sample: against direct calibration, and after a killed job."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+
+import mizzle as mz
+from mizzle import dist
+from mizzle.emulators import (
+    GaussianProcess,
+    Simulation,
+    calibrate_emulate_sample,
+    latin_hypercube,
+    main_effects,
+)
+from mizzle.emulators.simulators import make_runs
+from mizzle.emulators.tasks import running
+from mizzle.execution.random import Key
+from mizzle.models import EnergyBalance, FunctionSimulator, Lorenz63
+
+QUIET = {"seed": 0, "progress": False}
+SQUARE = {"a": (0, 1), "b": (0, 1)}
+
+
+class Noisy:
+    """A simulator whose runs are never the same twice, and which can be stopped in a round."""
+
+    def __init__(self, stop_at=None):
+        self.made, self.stop_at = 0, stop_at
+
+    def run(self, design):
+        if self.made == self.stop_at:
+            raise KeyboardInterrupt
+        noise = np.random.default_rng(self.made).normal(0, 0.01, len(design))
+        self.made += len(design)
+        a, b = design["a"].to_numpy(), design["b"].to_numpy()
+        return xr.Dataset({"u": ("run", a + b**2 + noise), "kg/m2": ("run", a - b)})
+
+
+def sampled(simulator, observed=(("u", 0.7), ("kg/m2", 0.1)), **options):
+    settings = {"error": 0.05, "runs": 24, "rounds": 3, "method": "map", "progress": False}
+    return calibrate_emulate_sample(simulator, dict(observed), SQUARE, **settings | options)
+
+
+def test_a_stopped_run_resumes_and_makes_no_run_twice(tmp_path):
+    path, whole, simulator = tmp_path / "checkpoint.nc", sampled(Noisy(), seed=3), Noisy(16)
+    with pytest.raises(KeyboardInterrupt):
+        sampled(simulator, seed=3, checkpoint=path)
+    simulator.stop_at = None
+    for changed in ({"error": 0.06}, {"runs": 27}):
+        with pytest.raises(mz.SettingsError, match="run with other"):
+            sampled(simulator, checkpoint=path, **changed)
+    resumed = sampled(simulator, checkpoint=path)
+    assert simulator.made == 24 and list(tmp_path.iterdir()) == [path]
+    xr.testing.assert_identical(resumed.runs, whole.runs)
+    xr.testing.assert_equal(resumed.fit["posterior"], whole.fit["posterior"])
+
+
+def test_the_first_round_outlives_a_mistake_in_the_observations(tmp_path):
+    simulator, checkpoint = Noisy(8), mz.Checkpoint(path=tmp_path / "checkpoint.nc", every=1e3)
+    with pytest.raises(mz.DataError, match="no output 'v'"):
+        sampled(simulator, {"v": 0.7}, checkpoint=checkpoint, seed=0)
+    with pytest.raises(KeyboardInterrupt):
+        sampled(simulator, checkpoint=checkpoint)
+    assert simulator.made == 8
+
+
+@pytest.mark.parametrize("calendar", ["standard", "360_day"])
+def test_runs_come_out_of_a_checkpoint_with_all_their_labels(tmp_path, calendar):
+    dates = xr.date_range("2000", periods=3, freq="MS", calendar=calendar)
+    labels = {"time": dates, "box": ["north", "south"], "lead": np.timedelta64(6, "h")}
+    attrs = {"units": "K", "valid_range": np.array([0.0, 9.0])}
+    field = xr.DataArray(np.ones((3, 2)), labels, ("time", "box"), attrs=attrs)
+    design = pd.DataFrame({"a": np.arange(5.0)})
+    simulator = FunctionSimulator(lambda a: {"t": field.copy(data=field.data / float(a - 2))})
+    expected = simulator.run(design)
+    for own in (simulator, None):
+        with running(dict, checkpoint=tmp_path / "checkpoint.nc") as tasks:
+            xr.testing.assert_identical(make_runs(own, design, tasks, Key(0), 2), expected)
+
+
+def test_dynamics_with_random_starts_take_the_seed():
+    simulator, options = Simulation(Lorenz63(), [0.1], ["z"]), {"runs": 8, "rounds": 1, **QUIET}
+    first, second = (
+        calibrate_emulate_sample(
+            simulator, {"z": [24.0]}, {"rho": (20, 30)}, error=3.0, method="map", **options
+        )
+        for _ in range(2)
+    )
+    xr.testing.assert_equal(first.runs, second.runs)
+
+
+def test_an_emulator_of_dynamics_knows_its_parameters_units():
+    model = EnergyBalance(layers=2)
+    design = latin_hypercube({"feedback": (0.6, 1.6), "efficacy": (1, 1.5)}, 12, seed=0)
+    runs = Simulation(model, [0.0, 20.0], ["tas"]).run(design).isel(time=-1)
+    units = [model.parameters[name].units for name in design]
+    assert list(main_effects(GaussianProcess().fit(design, runs))["value_units"]) == units
+    # These are no longer the values that the units were stated for.
+    assert not any(main_effects(GaussianProcess().fit(np.log(design), runs))["value_units"])
+
+
+def test_calibrate_emulate_sample_agrees_with_direct_calibration():
+    times, priors = (
+        np.linspace(0.2, 3, 12),
+        {"size": dist.LogNormal(0, 0.5), "rate": dist.Gamma(4, 4)},
+    )
+    observed = 1.5 * np.exp(-0.7 * times) + np.random.default_rng(0).normal(0, 0.02, 12)
+
+    def model():
+        size, rate = (mz.sample(name, prior) for name, prior in priors.items())
+        mz.sample("y", dist.Normal(size * torch.exp(-rate * mz.data(times)), 0.02), obs=observed)
+
+    simulator = FunctionSimulator(
+        lambda size, rate: {"y": xr.DataArray(size * np.exp(-rate * times), {"t": times})}
+    )
+    result = calibrate_emulate_sample(
+        simulator, observed, priors, error=0.02, runs=42, rounds=4, **QUIET
+    )
+    ours, direct = (mz.summary(fit).sort_index() for fit in (result.fit, mz.infer(model, **QUIET)))
+    assert result.runs.sizes["run"] == 42
+    assert (abs(ours["mean"] - direct["mean"]) < 0.2 * direct["sd"]).all()
+    np.testing.assert_allclose(ours["sd"], direct["sd"], rtol=0.15)
