@@ -47,6 +47,7 @@ class InferenceTable(Settings):
     compile: bool | None = None
     log_likelihood: bool = False
     predictive: bool = True
+    predictions: PositiveInt | None = None
 
 
 class RunFile(BaseRunFile):
@@ -71,7 +72,7 @@ class RunFile(BaseRunFile):
 
 _MOST_ROWS = 60
 _EMULATED = {"ensemble", "emulator", "error", "discrepancy", "next_runs"}
-_OF_ONE_FIT = {"memory", "compile", "log_likelihood", "predictive"}
+_OF_ONE_FIT = {"memory", "compile", "log_likelihood", "predictive", "predictions"}
 
 
 def run(run_file: RunFile, output: Path, **how: Any) -> None:
@@ -81,30 +82,30 @@ def run(run_file: RunFile, output: Path, **how: Any) -> None:
         settings["guide"] = find_function(settings["guide"])
     method = parse_method(options.method, settings)
     run_file.observations.check_output(output)
+    _check_tables(run_file)
 
-    priors, given = read_priors(run_file.priors), run_file.model_fields_set
-    calibration, earlier = None, how.get("checkpoint")
+    priors, calibration, earlier = read_priors(run_file.priors), None, how.get("checkpoint")
     # The emulator's fit has a checkpoint of its own, beside that of the inference.
     earlier = earlier and earlier.model_copy(update={"path": earlier.path.with_suffix(".gp.nc")})
     if run_file.model is None:
         calibration = _through_emulator(run_file, priors, output, {**how, "checkpoint": earlier})
         infer = calibration.infer
-    elif extra := sorted(given & _EMULATED):
-        raise SettingsError(f"[{extra[0]}] is for calibration through an emulator, not a [model].")
-    elif {"statistics", "trajectory"} <= given:
-        raise SettingsError("Give [statistics] or [trajectory], not both.")
     elif run_file.sweep is not None:
-        if extra := sorted(options.model_fields_set & _OF_ONE_FIT):
-            raise SettingsError(f"A [sweep] cannot take inference.{extra[0]}.")
         build = functools.partial(_build_model, run_file, run_file.model, priors)
         infer = functools.partial(run_file.sweep.run, build, run_file.observations)
     else:
-        infer = functools.partial(mz.infer, _build_model(run_file, run_file.model, priors))
-    how |= options.model_dump(exclude={"method", *settings}, exclude_unset=True)
+        model = _build_model(run_file, run_file.model, priors)
+        infer = functools.partial(mz.infer, model)
+    how |= options.model_dump(exclude={"method", "predictions", *settings}, exclude_unset=True)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         fit = infer(method, **how)
     fit.attrs["run_file"] = run_file.model_dump_json()
     mz.save(fit, output)
+    if options.predictions:
+        # The fit is saved first, as each of these may be a run of a simulator.
+        same = options.model_dump(include={"device", "dtype", "memory"})
+        fit = mz.predict(model, fit, draws=options.predictions, seed=fit.attrs["seed"], **same)
+        mz.save(fit, output)
     table, left_out = overview(fit["posterior"].to_dataset(), fit.attrs, _MOST_ROWS)
     print(f"{table.to_string()}\n{left_out}".rstrip())
     print(f"Wrote {output} (method {fit.attrs['method']}, seed {fit.attrs['seed']}).", flush=True)
@@ -118,15 +119,29 @@ def run(run_file: RunFile, output: Path, **how: Any) -> None:
         )
 
 
+def _check_tables(run_file: RunFile) -> None:
+    """Refuse those that do not go together, which would otherwise be ignored."""
+    given, keys = run_file.model_fields_set, run_file.inference.model_fields_set
+    if run_file.model is None:
+        if not given & {"ensemble", "emulator"}:
+            raise SettingsError(
+                "The run file needs the setting 'model', or an [ensemble] or [emulator]."
+            )
+        for name in sorted(given & {"sweep", "statistics", "trajectory"}):
+            raise SettingsError(f"[{name}] needs a [model], and does not work through an emulator.")
+        if "predictions" in keys:
+            raise SettingsError("A fit through an emulator makes its own predictions.")
+    elif extra := sorted(given & _EMULATED):
+        raise SettingsError(f"[{extra[0]}] is for calibration through an emulator, not a [model].")
+    elif {"statistics", "trajectory"} <= given:
+        raise SettingsError("Give [statistics] or [trajectory], not both.")
+    elif run_file.sweep and (extra := sorted(keys & _OF_ONE_FIT)):
+        raise SettingsError(f"A [sweep] cannot take inference.{extra[0]}.")
+
+
 def _through_emulator(
     run_file: RunFile, priors: dict[str, dist.Distribution], output: Path, how: dict[str, Any]
 ) -> "Calibration":
-    if not run_file.model_fields_set & {"ensemble", "emulator"}:
-        raise SettingsError(
-            "The run file needs the setting 'model', or an [ensemble] or [emulator]."
-        )
-    if extra := sorted(run_file.model_fields_set & {"sweep", "statistics", "trajectory"}):
-        raise SettingsError(f"[{extra[0]}] needs a [model], and does not work through an emulator.")
     inputs = emulated.input_files(run_file.ensemble, run_file.emulator)
     require_unused(output, inputs)
     if run_file.next_runs:

@@ -174,7 +174,9 @@ def test_the_output_may_not_replace_the_users_code(folder):
 
 
 def test_the_arguments_of_infer_are_keys_and_only_tables_in_use_are_recorded(folder):
-    assert calibrate("one_cloud", "--set", "inference.log_likelihood=true").exit_code == 0
+    keys = ["--set=inference.log_likelihood=true", "--set=inference.predictions=64"]
+    assert calibrate("one_cloud", *keys).exit_code == 0
     fit = mz.load("one_cloud_fit.nc")
+    assert 32 < fit["posterior_predictive"]["position"].size <= 64
     assert {"prior", "posterior_predictive", "log_likelihood"} < set(fit.children)
     assert set(json.loads(fit.attrs["run_file"])) == {"model", "observations", "inference"}
