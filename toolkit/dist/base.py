@@ -196,7 +196,7 @@ class Distribution:
     def score(self, value: Tensor, *, in_support: bool = False) -> Tensor:
         """Like `log_prob`, but may leave NaN, and skips the support where that is known."""
         checks = [] if self._checks_itself else [ok for _, ok in self.parameter_checks()]
-        if not in_support and not _is_unbounded(self.support):
+        if not in_support and not is_unbounded(self.support):
             checks.append(self.support.check(value))
         log_prob = self._log_prob(value)
         for valid in checks:
@@ -214,7 +214,7 @@ class Distribution:
     def parameter_checks(self) -> Iterator[tuple[str, Tensor]]:
         """For each constrained parameter, its name and where it is valid."""
         for name, constraint in self.arg_constraints.items():
-            if name in self._given and not _is_unbounded(constraint):
+            if name in self._given and not is_unbounded(constraint):
                 yield name, constraint.check(self.parameters[name])
 
     def labelled_parameters(self) -> Iterator[tuple[xr.DataArray, int]]:
@@ -284,5 +284,5 @@ def exactly_one(distribution: str, **alternatives: object) -> None:
         raise ModelError(f"{distribution} takes exactly one of {', '.join(alternatives)}.")
 
 
-def _is_unbounded(constraint: Constraint) -> bool:
+def is_unbounded(constraint: Constraint) -> bool:
     return constraint is constraints.real or constraint is constraints.real_vector

@@ -7,11 +7,10 @@ from torch import Tensor
 from torch.distributions import biject_to, constraints
 from torch.distributions.constraints import Constraint
 
-from mizzle.dist.base import Shape
+from mizzle.dist.base import Shape, is_unbounded
 from mizzle.errors import ModelError
 from mizzle.execution.tensors import as_tensor
 
-_UNBOUNDED = (constraints.real, constraints.real_vector)
 _POSITIVE = (constraints.positive, constraints.nonnegative)
 
 
@@ -32,7 +31,7 @@ class Increasing(Constraint):
 def constrain(free: Tensor, constraint: Constraint) -> tuple[Tensor, Tensor | None]:
     """The constrained value, and the log Jacobian (None where it is zero)."""
     # The common cases skip torch's transform objects, which cost more than the arithmetic.
-    if constraint in _UNBOUNDED:
+    if is_unbounded(constraint):
         return free, None
     if constraint in _POSITIVE:
         return free.exp(), free

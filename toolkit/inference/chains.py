@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from pydantic import Field
@@ -18,13 +18,23 @@ from torch import Tensor
 from mizzle.execution.driver import drive
 from mizzle.execution.progress import Progress, Status
 from mizzle.execution.random import Key
-from mizzle.inference.diagnostics import MAX_R_HAT, MIN_ESS, chain_diagnostics, split_r_hat
+from mizzle.inference.diagnostics import (
+    MAX_R_HAT,
+    MIN_ESS,
+    chain_diagnostics,
+    scale_of,
+    split_r_hat,
+)
 from mizzle.inference.engine import Method, Outcome
 from mizzle.program.density import Density
 
 # Subchains have mixed when the plain split R-hat between them is under this.
 MIXED_R_HAT = 1.2
 _SHORTEST = 12
+# A share of the subchains that is less than any one chain has by default.
+FEW_CHAINS = 0.04
+# About 4.5 deviations, on the scale of `scale_of`.
+_APART = 3.0
 # Long paths use up `max_transitions` sooner: it allows this many steps for each.
 _STEPS_A_TRANSITION = 20
 # More draws would not mend these.
@@ -71,27 +81,29 @@ class Sampling:
 
 
 class MarkovChains(Method):
-    """Chains run until R-hat is under 1.01 and every bulk ESS reaches `ess`.
+    """Chains run until R-hat is under 1.01 and every bulk ESS reaches `ess`."""
 
-    Give `draws` to fix the length of each chain instead. `subchains` is the number in each chain,
-    and `max_transitions` limits their length.
-    """
-
-    # How many subchains run side by side by default.
-    width: ClassVar[int] = 128
-
+    # Chains in the result. Each has its own start.
     chains: int = Field(default=8, ge=2, le=65_536)
+    # In each chain. They run side by side, and are laid end to end. 1 gives ordinary chains.
     subchains: int | None = Field(default=None, ge=1, le=65_536)
+    # The bulk effective sample size that every unknown must reach.
     ess: int = Field(default=1000, ge=1)
+    # Fixes the length of each chain, in place of `ess`.
     draws: int | None = Field(default=None, ge=_SHORTEST)
+    # The longest that a subchain grows before the run gives up.
     max_transitions: int = Field(default=2000, ge=_SHORTEST)
+
+    def width(self, density: Density) -> int:
+        """How many subchains run side by side, for an ESS of about 1,000."""
+        raise NotImplementedError
 
     def lanes(self, density: Density) -> int:
         """The number of subchains in each chain."""
         if self.subchains is not None:
             return self.subchains
         wanted = self.chains * (self.draws or 0) or self.ess
-        width = min(max(self.width, wanted // 100), 2**20 // density.size, 4096)
+        width = min(max(self.width(density), wanted // 100), 2**20 // density.size, 4096)
         lanes = max(1, width // self.chains) if density.batched else 1
         return lanes if self.draws is None else max(1, min(lanes, self.draws // _SHORTEST))
 
@@ -103,6 +115,7 @@ class MarkovChains(Method):
         shortest: int,
         key: Key,
         progress: Progress,
+        most_divergences: float | None = None,
     ) -> Sampling:
         lanes = self.lanes(density)
         longest = min(self.max_transitions, density.room // (self.chains * lanes))
@@ -112,11 +125,19 @@ class MarkovChains(Method):
             first = min(
                 longest, max(_SHORTEST, shortest, math.ceil(1.2 * self.ess / (self.chains * lanes)))
             )
-        step = partial(self._step, density, kernel, longest)
+        step = partial(
+            self._step, density, kernel, longest, most_divergences or _HOPELESS_DIVERGENCES
+        )
         return drive(step, Sampling(self.name, position, first), key, progress)
 
     def _step(
-        self, density: Density, kernel: Kernel, longest: int, state: Sampling, key: Key
+        self,
+        density: Density,
+        kernel: Kernel,
+        longest: int,
+        most_divergences: float,
+        state: Sampling,
+        key: Key,
     ) -> Sampling:
         position, draw = kernel(state.position, key.generator(density.placement.device))
         steps = state.steps + (int(draw["n_steps"].max()) if "n_steps" in draw else 1)
@@ -138,12 +159,14 @@ class MarkovChains(Method):
         spent = state.planned + state.discarded
         hopeless = spent >= _GIVE_UP_AFTER and verdict.r_hat[0] > _HOPELESS_R_HAT
         if "diverging" in draw:
-            hopeless |= bool(state.column("diverging").double().mean() > _HOPELESS_DIVERGENCES)
+            hopeless |= bool(state.column("diverging").double().mean() > most_divergences)
         if max(disagreement, shortfall) < 1 or hopeless or spent >= longest:
             return state
         # Going on would only dilute a slow start, so where chains disagree the start is dropped.
         dropped = state.planned // 3 if disagreement > max(1.5, 2 * shortfall) else 0
-        planned = math.ceil(state.planned * min(1.15 * max(disagreement, shortfall), 3))
+        # R-hat is too noisy a guide to how many draws are lacking, so it adds fewer at a time.
+        growth = max(min(1.15 * shortfall, 3), min(1.15 * disagreement, 1.4))
+        planned = math.ceil(state.planned * growth)
         return replace(
             state,
             draws=state.draws[dropped:],
@@ -215,13 +238,21 @@ class MarkovChains(Method):
         return Outcome(values, (self.chains, points.shape[1]), stats, diagnostics, problems)
 
 
+def negligible_fall(size: int) -> int:
+    """A place this far below the usual log density is taken to hold none of the posterior."""
+    return 20 + 3 * size
+
+
 def trapped_chains(points: Tensor, log_density: Tensor) -> tuple[Tensor, Tensor]:
-    """For warm-up: the chains that never moved, or stayed far below any density that matters.
+    """For warm-up: the chains that never moved, or stayed far below or far from the others.
 
     Takes axes draw and chain. Also returns, for every chain, the one to go on from.
     """
-    low = log_density.amax(0) < log_density.amin(0).max() - 20 - 3 * points.shape[-1]
-    trapped = low | (points[0] == points[-1]).all(-1)
+    low = log_density.amax(0) < log_density.amin(0).max() - negligible_fall(points.shape[-1])
+    apart = (scale_of(points[-1])(points).mean(0).abs() > _APART).any(-1)
+    # Many apart are on another peak, which R-hat must see. A few are left behind in a tail.
+    strays = apart & (apart.double().mean() < FEW_CHAINS)
+    trapped = low | strays | (points[0] == points[-1]).all(-1)
     trapped = low if trapped.all() else trapped
     free = torch.nonzero(~trapped)[:, 0]
     own = torch.arange(len(trapped), device=trapped.device)

@@ -2,12 +2,14 @@
 
 from typing import Any, ClassVar
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
 from mizzle.errors import GradientError, ModelError, SettingsError, choices, listing
 from mizzle.execution.progress import Progress
 from mizzle.execution.random import Key
+from mizzle.inference.chains import negligible_fall
 from mizzle.inference.engine import Method, Outcome
 from mizzle.inference.enumeration import Enumerate, state_count
 from mizzle.inference.hmc import HMC
@@ -53,7 +55,7 @@ class Auto(Method):
             second = _run(fallback, density, key, progress)
         except GradientError:
             return outcome
-        if not second.problems and _reaches_as_far(second, outcome):
+        if not second.problems and _reaches_as_far(density, second, outcome):
             return second
         fault = second.problems[0] if second.problems else "It explored less."
         outcome.problems.append(f"{fallback.name} was tried too. {fault}")
@@ -65,9 +67,8 @@ class Auto(Method):
         count = f"the model has {size:,} unknown{'s' * (size > 1)}"
         fewest = 4096 if density.executor.cheap else 2048
         particles = min(max(fewest, self.ess // 8), 2**14) if density.batched else 1024
-        smc = SMC(
-            ess=self.ess, particles=particles, max_moves=_PATIENCE + 20 * self.ess // particles
-        )
+        patience = _PATIENCE + 20 * self.ess // particles
+        smc = SMC(ess=self.ess, particles=particles, max_moves=patience, shortcut=True)
         if density.program.names("param"):
             return SVI(), "the model has params to learn", None
         if density.rounded:
@@ -85,19 +86,28 @@ class Auto(Method):
         hmc = HMC(ess=self.ess)
         if size > MAX_SIZE // 8:
             return hmc, count, None
-        if size > _LARGEST_FOR_SMC:
+        if size > _LARGEST_FOR_SMC or density.nested:
+            count += f", and the scale of {density.nested[0]!r} is one" if density.nested else ""
             return hmc, count, SMC(ess=self.ess, particles=max(particles, 128 * size))
         return smc, count, HMC(ess=self.ess, max_warmup=200, max_transitions=300)
 
 
-def _reaches_as_far(second: Outcome, first: Outcome) -> bool:
-    """Whether `second` is about as wide as `first`. If not, it may sit on one peak of several."""
+def _reaches_as_far(density: Density, second: Outcome, first: Outcome) -> bool:
+    """Whether `second` is about as wide as `first`. If not, it may sit on one peak of several.
+
+    Particles that lag far below the density of the second's draws say nothing of its width.
+    """
+    kept = torch.ones(first.shape, dtype=torch.bool, device=density.placement.device).flatten()
+    if isinstance(first.method, SMC):
+        floor = second.sample_stats["lp"].median() - negligible_fall(density.size)
+        kept = first.sample_stats["lp"].flatten() > floor
 
     def width(draws: Tensor) -> Tensor:
         ordered = draws.sort(0).values
         return ordered[-len(draws) // 20] - ordered[len(draws) // 20]
 
-    return not any((width(first.values[n]) > 2 * width(v)).any() for n, v in second.values.items())
+    pairs = ((first.values[name][kept], draws) for name, draws in second.values.items())
+    return int(kept.sum()) < 20 or not any((width(a) > 2 * width(b)).any() for a, b in pairs)
 
 
 def _run(method: Method, density: Density, key: Key, progress: Progress) -> Outcome:

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 MAX_R_HAT = 1.01
 MIN_ESS = 400
 MAX_PARETO_K = 0.7
-_BLOCK_VALUES = 2**21
+_BLOCK_VALUES = 2**17
 
 
 class ChainDiagnostics(NamedTuple):
@@ -68,10 +69,15 @@ def _quantile(ordered: Tensor, level: float) -> Tensor:
 def _normal_scores(chains: Tensor) -> tuple[Tensor, Tensor]:
     """Normal quantiles of the ranks, with ties averaged; and the sorted values."""
     ordered, order = chains.flatten(1).sort()
-    first = torch.searchsorted(ordered, ordered)
-    last = torch.searchsorted(ordered, ordered, right=True)
-    ranks = (first + last + 1).to(chains.dtype) / 2
-    scores = torch.special.ndtri((ranks - 0.375) / (ordered.shape[1] + 0.25))
+    count = ordered.shape[1]
+    begins = pad(ordered[:, 1:] != ordered[:, :-1], (1, 0), value=True).flatten()
+    edges = pad(torch.nonzero(begins)[:, 0], (0, 1), value=len(begins))
+    # For each run of equal values, its first and last places added up; then that for each value.
+    places = (2 * (edges[:-1] % count) + edges.diff() - 1)[begins.cumsum(0) - 1]
+    ranks = torch.arange(2 * count - 1, dtype=chains.dtype, device=chains.device) / 2 + 1
+    scores = torch.special.ndtri((ranks - 0.375) / (count + 0.25))[places].view(ordered.shape)
+    # NaN equals nothing, and so would be ranked as if it varied.
+    scores = torch.where(ordered[:, -1:].isnan(), math.nan, scores)
     return torch.empty_like(scores).scatter_(1, order, scores).view(chains.shape), ordered
 
 

@@ -1,6 +1,7 @@
 """The exact posterior, by adding up every discrete value and a grid of the continuous ones."""
 
 import math
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from mizzle.errors import ModelError, listing
 from mizzle.execution.batching import Rows
-from mizzle.execution.progress import Progress
+from mizzle.execution.driver import drive
+from mizzle.execution.progress import Progress, Status
 from mizzle.execution.random import Key
 from mizzle.inference.engine import Method, Outcome
 from mizzle.inference.smc import SMC
@@ -34,6 +36,30 @@ class _Grid(NamedTuple):
     # One step along each axis, a row each; None for discrete values.
     cell: Tensor | None
     problems: list[str]
+
+
+@dataclass(frozen=True)
+class _Scoring:
+    count: int
+    parts: tuple[Tensor, ...] = ()
+
+    @property
+    def done(self) -> bool:
+        return len(self.parts) == self.count
+
+    @property
+    def status(self) -> Status:
+        return Status("enumerate", len(self.parts) / self.count, "scoring the grid")
+
+
+def _scored(density: Density, points: Tensor, key: Key, progress: Progress) -> Tensor:
+    """The log density at each point, a part at a time, so that a long run shows and saves."""
+    parts = points.split(2**16 if density.batched else 2**9)
+
+    def step(state: _Scoring, _: Key) -> _Scoring:
+        return _Scoring(state.count, (*state.parts, density.log_density(parts[len(state.parts)])))
+
+    return torch.cat(drive(step, _Scoring(len(parts)), key, progress).parts)
 
 
 def state_count(density: Density, key: Key) -> float:
@@ -61,11 +87,7 @@ class Enumerate(Method):
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
         density.require_room(self.draws)
-        grid = (
-            self._discrete(density, key)
-            if density.rounded
-            else self._continuous(density, key, progress)
-        )
+        grid = (self._discrete if density.rounded else self._continuous)(density, key, progress)
         generator = key.child("draws").generator(density.placement.device)
         weights = grid.log_density.softmax(0)
         chosen = systematic_resample(
@@ -93,7 +115,7 @@ class Enumerate(Method):
             outcome.groups["probabilities"] = _probabilities(density, grid.points, weights, key)
         return outcome
 
-    def _discrete(self, density: Density, key: Key) -> _Grid:
+    def _discrete(self, density: Density, key: Key, progress: Progress) -> _Grid:
         count = state_count(density, key)
         if not density.is_rounded.all() or count > MAX_STATES:
             raise ModelError(
@@ -110,7 +132,7 @@ class Enumerate(Method):
         points = density.standardise(
             _product([torch.arange(n, **density.placement.options) for n in lengths])
         )
-        log_density = density.log_density(points)
+        log_density = _scored(density, points, key, progress)
         if not log_density.isfinite().any():
             raise ModelError(
                 f"No combination of values is possible. {explain_failure(density, points[:64])}"
@@ -119,12 +141,8 @@ class Enumerate(Method):
 
     def _continuous(self, density: Density, key: Key, progress: Progress) -> _Grid:
         size = density.size
-        side = self.points or min(
-            401,
-            math.ceil((2 ** (11 + 1.6 * size)) ** (1 / size))
-            if density.batched
-            else math.ceil(2 ** (13 / size)),
-        )
+        bits = 11 + 1.6 * size if density.batched else 13
+        side = self.points or min(401, math.ceil(2 ** (bits / size)))
         if size > MAX_CONTINUOUS or side**size > MAX_STATES:
             raise ModelError(
                 f"A grid takes at most {MAX_CONTINUOUS} continuous unknowns and {MAX_STATES:,} "
@@ -132,9 +150,8 @@ class Enumerate(Method):
             )
         # Particles only say where to lay the grid, and how to turn it along any ridge.
         scout = SMC(particles=1024 if density.batched else 256, ess=1, max_moves=40)
-        particles = scout.temper(density, key.child("scout"), progress).population.points.flatten(
-            0, 1
-        )
+        population = scout.temper(density, key.child("scout"), progress).population
+        particles = population.points.flatten(0, 1)
         centre = particles.mean(0)
         axes = covariance_root(particles)
         standard = torch.linalg.solve_triangular(axes, particles - centre, upper=True, left=False)
@@ -146,7 +163,7 @@ class Enumerate(Method):
                 for low, high in limits.tolist()
             ]
             points = centre + _product(ticks) @ axes
-            log_density = density.log_density(points)
+            log_density = _scored(density, points, key, progress)
             weights = log_density.softmax(0).view((side,) * size)
             margins = torch.stack(
                 [weights.movedim(axis, 0).reshape(side, -1).sum(1) for axis in range(size)]

@@ -103,10 +103,9 @@ class GaussianGuide:
         mean = start.peaks[0].point if start.peaks else start.draws[0]
         factor = torch.full_like(mean, 0.1)
         if start.peaks and full_rank:
-            upper = torch.linalg.qr(start.peaks[0].factor.T).R
-            factor = upper.T * upper.diagonal().sign()
+            factor = start.peaks[0].gaussian.triangle
         elif start.peaks:
-            factor = 1 / torch.linalg.inv(start.peaks[0].factor).norm(dim=0)
+            factor = start.peaks[0].gaussian.conditional_widths
         elif full_rank:
             factor = factor.diag()
         self.initial = torch.cat([mean, factor.flatten()])

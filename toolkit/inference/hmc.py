@@ -28,6 +28,7 @@ class HMC(GradientChains):
     name: ClassVar[str] = "hmc"
     tunes_length: ClassVar[bool] = True
 
+    # The most leapfrog steps in a path.
     max_steps: int = Field(default=256, ge=2)
 
     @staticmethod

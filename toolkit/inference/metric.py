@@ -1,17 +1,21 @@
 """The linear change of coordinates that makes a posterior look round to HMC."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
 from mizzle.errors import SettingsError
+from mizzle.inference.weighting import Gaussian
 
 # "auto" is dense up to `_DENSE_BY_DEFAULT` unknowns, and diagonal plus low rank past that.
 MetricKind: TypeAlias = Literal["auto", "diagonal", "dense", "low_rank"]
 MAX_DENSE_SIZE = 4096
 _DENSE_BY_DEFAULT = 512
+# Past this many unknowns, "auto" drops the axes that are hardly stretched, to spare their cost.
+_ALL_AXES = 64
 _LOW_RANK_DRAWS = 192
 
 
@@ -36,11 +40,11 @@ class Metric:
         return cls(scale, scale.new_zeros(len(scale), 0), scale.new_zeros(0))
 
     @classmethod
-    def from_factor(cls, factor: Tensor, kind: MetricKind) -> "Metric":
+    def of(cls, gaussian: Gaussian, kind: MetricKind) -> "Metric":
         if kind == "diagonal":
-            return cls.diagonal(1 / torch.linalg.inv(factor).norm(dim=0))
-        scale = factor.norm(dim=1)
-        axes, stretch, _ = torch.linalg.svd(factor / scale[:, None])
+            return cls.diagonal(gaussian.conditional_widths)
+        scale = gaussian.factor.norm(dim=1)
+        axes, stretch, _ = torch.linalg.svd(gaussian.factor / scale[:, None])
         return cls(scale, axes, stretch)
 
     @classmethod
@@ -74,21 +78,32 @@ class Metric:
         (middle,) = _powers(root @ spread @ root, 0.5)
         variances, axes = torch.linalg.eigh(inverse_root @ middle @ inverse_root)
         stretch = variances.clamp(min=1e-16).sqrt()
-        if basis is not None:
-            marked = stretch.log().abs() > 0.35
-            axes, stretch = basis @ axes[:, marked], stretch[marked]
+        if basis is not None or (kind == "auto" and len(scale) > _ALL_AXES):
+            marked = stretch.log().abs() > (0.2 if basis is None else 0.35)
+            axes, stretch = axes[:, marked], stretch[marked]
+        axes = axes if basis is None else basis @ axes
         return cls(scale.to(dtype), axes.to(dtype), stretch.to(dtype))
 
     def _stretched(self, rows: Tensor) -> Tensor:
         return torch.addmm(rows, (rows @ self.axes) * (self.stretch - 1), self.axes.T)
 
+    @cached_property
+    def _root(self) -> Tensor | None:
+        """The whole matrix, where one product with it costs less than two with the axes."""
+        size, rank = self.axes.shape
+        return self._stretched(torch.diag(self.scale)) if 2 * rank > size else None
+
     def velocity(self, momentum: Tensor) -> Tensor:
         """A move in the round coordinates, as a move in the original ones."""
-        return self._stretched(momentum) * self.scale
+        if self._root is None:
+            return self._stretched(momentum) * self.scale
+        return momentum @ self._root.T
 
     def force(self, gradient: Tensor) -> Tensor:
         """A gradient in the original coordinates, as a gradient in the round ones."""
-        return self._stretched(gradient * self.scale)
+        if self._root is None:
+            return self._stretched(gradient * self.scale)
+        return gradient @ self._root
 
 
 def _powers(matrix: Tensor, *exponents: float) -> list[Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from mizzle.execution.driver import drive
 from mizzle.execution.progress import Progress, Status
 from mizzle.execution.random import Key
-from mizzle.inference.chains import MIXED_R_HAT, MarkovChains, trapped_chains
+from mizzle.inference.chains import FEW_CHAINS, MIXED_R_HAT, MarkovChains, trapped_chains
 from mizzle.inference.diagnostics import split_r_hat
 from mizzle.inference.engine import Outcome
 from mizzle.inference.search import best_draws
@@ -53,10 +53,12 @@ class MH(MarkovChains):
     """
 
     name: ClassVar[str] = "mh"
-    width: ClassVar[int] = 512
 
     # The most transitions spent on tuning the proposal.
     max_warmup: int = Field(default=1000, ge=24)
+
+    def width(self, density: Density) -> int:
+        return 512
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
         density.require_room(self.chains * (self.draws or 0) or self.ess)
@@ -95,11 +97,8 @@ class MH(MarkovChains):
             .nan_to_num(1.0)
             .max()
         )
-        mixed = (
-            state.window >= 16
-            and bool(r_hat < MIXED_R_HAT)
-            and bool(trapped.double().mean() < 0.03)
-        )
+        few_trapped = trapped.double().mean() < FEW_CHAINS
+        mixed = state.window >= 16 and bool(r_hat < MIXED_R_HAT and few_trapped)
         # Windows grow slowly, since the proposal can only shrink to fit as fast as it is refitted.
         window = min(math.ceil(1.3 * state.window), self.max_warmup - state.count)
         if mixed or window < state.window:

@@ -95,12 +95,13 @@ def _turns(near: _Stretch, far: _Stretch) -> Tensor:
 
 
 class NUTS(GradientChains):
-    """NUTS, which finds each path's length itself, up to `max_steps`."""
+    """The No-U-Turn sampler: Hamiltonian Monte Carlo that finds each path's length itself."""
 
     name: ClassVar[str] = "nuts"
     # Every transition lasts as long as its longest path, so fewer chains waste less.
-    width: ClassVar[int] = 64
+    widest: ClassVar[int] = 64
 
+    # The most leapfrog steps in a path.
     max_steps: int = Field(default=1023, ge=1)
 
     @staticmethod

@@ -1,19 +1,20 @@
 """The posterior's highest point, and the Gaussian that matches its curvature there."""
 
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
-from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
 from mizzle.dist.continuous import HALF_LOG_2PI
 from mizzle.errors import SettingsError
+from mizzle.execution.driver import drive
 from mizzle.execution.progress import Progress
 from mizzle.execution.random import Key
 from mizzle.inference.approximation import approximate_draws, gaussian_draws, probed
 from mizzle.inference.engine import Method, Outcome
+from mizzle.inference.lbfgs import Descent, descend
 from mizzle.inference.search import MAX_NEWTON_SIZE, Peak, best_draws, climb, missed_peaks, weighty
 from mizzle.program.density import Density
 
@@ -23,32 +24,26 @@ MAX_LAPLACE_SIZE = 4096
 class _Optimising(Method):
     needs_gradient: ClassVar[bool] = True
 
-    # The most Newton steps. Past 256 unknowns, L-BFGS may take 50 times as many.
+    # The most Newton steps. Past 512 unknowns, L-BFGS may take 50 times as many.
     max_steps: int = Field(default=200, ge=1)
 
     def peaks(self, density: Density, key: Key, progress: Progress) -> list[Peak]:
         draws, steps = best_draws(density, key), self.max_steps
         if density.size > MAX_NEWTON_SIZE:
-            draws, steps = self.quasi_newton(density, draws[0])[0][None], 5
+            draws, steps = self.quasi_newton(density, draws[:1], key, progress).points, 5
         return climb(density, draws, key, progress, torch.finfo(draws.dtype).eps ** 0.6, steps)
 
-    def quasi_newton(self, density: Density, start: Tensor) -> tuple[Tensor, bool]:
-        """L-BFGS, for more unknowns than Hessians can serve. Says whether it converged."""
-        from scipy.optimize import minimize
+    def quasi_newton(
+        self, density: Density, start: Tensor, key: Key, progress: Progress
+    ) -> Descent:
+        """For more unknowns than Hessians can serve. It goes on until the digits run out."""
 
-        def loss(point: NDArray[Any]) -> tuple[float, NDArray[Any]]:
-            log_density, gradient = density.gradient(start.new_tensor(point)[None])
-            return min(-float(log_density), 1e100), -gradient[0].double().cpu().numpy()
+        def cost(points: Tensor) -> tuple[Tensor, Tensor]:
+            log_density, gradient = density.gradient(points)
+            return -log_density[:, None], -gradient
 
-        options: Any = {
-            "maxiter": 50 * self.max_steps,
-            "maxfun": 100 * self.max_steps,
-            "ftol": 10 * torch.finfo(start.dtype).eps,
-        }
-        found = minimize(
-            loss, start.double().cpu().numpy(), jac=True, method="L-BFGS-B", options=options
-        )
-        return start.new_tensor(found.x), found.status != 1
+        state = Descent.begin(cost, start, 0.0, 50 * self.max_steps)
+        return drive(lambda now, _: descend(cost, now), state, key, progress)
 
     def unfinished(self) -> str:
         return (
@@ -69,7 +64,8 @@ class MAP(_Optimising):
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
         density = density.in_own_units()
         if density.size > MAX_NEWTON_SIZE:
-            point, reached = self.quasi_newton(density, best_draws(density, key)[0])
+            found = self.quasi_newton(density, best_draws(density, key)[:1], key, progress)
+            point, reached = found.points[0], found.arrived
         else:
             peak = max(self.peaks(density, key, progress), key=lambda peak: peak.log_density)
             point, reached = peak.point, peak.reached

@@ -10,14 +10,20 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from mizzle.inference.diagnostics import MAX_PARETO_K, pareto_k
 from mizzle.inference.proposal import Mixture
 from mizzle.inference.search import Peak
-from mizzle.inference.weighting import systematic_resample
+from mizzle.inference.weighting import systematic_resample, weight_ess
 from mizzle.program.density import Density
 
 _MAX_COMPONENTS = 16
+_LEAST_WORTH = 0.4
+# A run with less than this share of the average run's weight is lost.
+_LOST = 0.25
 # Leaps that are accepted less often than this call for a richer mixture.
-GOOD_LEAP_RATE = 0.45
+GOOD_LEAP_RATE, _GOOD_ESCAPE_RATE = 0.45, 0.1
+# The share of the particles that count as stranded: those that the mixture reaches least.
+_STRANDED = 0.01
 
 
 @dataclass(frozen=True)
@@ -33,27 +39,58 @@ class Population:
     step: float = 0.5
     # The log of target over proposal in the last move: at the particles, and at the leaps.
     ratios: tuple[Tensor, Tensor] | None = None
+    # How many leaps a stranded particle has had accepted so far, on average. A tail that they
+    # seldom leave is as seldom reached, so this is the clock by which thin tails fill.
+    escapes: float = 0.0
 
-    def resampled(self, weights: Tensor, generator: torch.Generator) -> "Population":
-        survivors = systematic_resample(weights, weights.shape[1], generator)
+    @classmethod
+    def about(
+        cls, density: Density, peak: Peak, shape: tuple[int, int], generator: torch.Generator
+    ) -> "Population | None":
+        """The posterior by importance resampling, if it is nearly the peak's Gaussian."""
+        mixture = Mixture.about(peak.gaussian, groups=2)
+        here = mixture.locate(peak.point.expand(2, shape[0] * shape[1] // 2, -1))
+        points = mixture.propose(here, torch.ones_like(here.log_density), generator)
+        prior, likelihood = density.log_terms(points.flatten(0, 1))
+        log_weights = prior + likelihood - mixture.locate(points).log_density.flatten()
+        worth = weight_ess(log_weights) / len(log_weights)
+        if not (worth > _LEAST_WORTH and pareto_k(log_weights) < MAX_PARETO_K):
+            return None
+        drawn = cls(points.view(*shape, -1), prior.view(shape), likelihood.view(shape), 0, mixture)
+        return drawn.resampled(log_weights.view(shape), generator)
+
+    def resampled(self, log_weights: Tensor, generator: torch.Generator) -> "Population":
+        """Each run from its own particles, unless it has next to none of the weight.
+
+        Such a run has missed where the mass has gone, and would keep particles where it is not.
+        """
+        runs, each = log_weights.shape
+        weights = log_weights.flatten().softmax(0)
+        first = each * torch.arange(runs, device=weights.device)[:, None]
+        survivors = first + systematic_resample(log_weights.softmax(1), each, generator)
+        lost = weights.view(runs, each).sum(1, keepdim=True) < _LOST / runs
+        if lost.any():
+            anywhere = systematic_resample(weights[None], runs * each, generator)
+            survivors = torch.where(lost, anywhere.view(runs, each), survivors)
         return replace(
             self,
-            points=self.points.take_along_dim(survivors[..., None], 1),
-            log_prior=self.log_prior.gather(1, survivors),
-            log_likelihood=self.log_likelihood.gather(1, survivors),
+            points=self.points.flatten(0, 1)[survivors],
+            log_prior=self.log_prior.take(survivors),
+            log_likelihood=self.log_likelihood.take(survivors),
         )
 
-    def refitted(self, generator: torch.Generator, weights: Tensor | None = None) -> "Population":
-        weights = torch.ones_like(self.log_prior) if weights is None else weights
-        points, weights = _halves(self.points).flip(0), _halves(weights).flip(0)
+    def refitted(
+        self, generator: torch.Generator, log_weights: Tensor | None = None
+    ) -> "Population":
+        log_weights = torch.zeros_like(self.log_prior) if log_weights is None else log_weights
+        points, log_weights = _halves(self.points).flip(0), _halves(log_weights).flip(0)
         stride = max(1, points.shape[1] // (2048 + 64 * points.shape[2]))
-        points, weights = points[:, ::stride], weights[:, ::stride]
-        weights = weights / weights.sum(1, keepdim=True)
+        points, weights = points[:, ::stride], log_weights[:, ::stride].softmax(1)
         return replace(self, mixture=Mixture.fit(points, weights, self.components, generator))
 
     def enriched(self, density: Density) -> "Population":
         """With twice the components at the next fit, if there are particles enough for them."""
-        affordable = min(_MAX_COMPONENTS, self.log_prior.numel() // (32 * (density.size + 2)))
+        affordable = min(_MAX_COMPONENTS, self.log_prior.numel() // (16 * (density.size + 2)))
         return replace(self, components=max(self.components, min(2 * self.components, affordable)))
 
     def joined_by(
@@ -101,22 +138,33 @@ class Population:
         kind, size, threshold = torch.rand(
             3, *shape, generator=generator, **density.placement.options
         )
-        leaps = kind < min(max(2 * self.leap_rate, 0.1), 0.9)
+        here = self.mixture.locate(_halves(self.points))
+        ratio = self.log_prior + temperature * self.log_likelihood - here.log_density.view(shape)
+        usual = ratio.median()
+
+        def chance_to_leap(ratio: Tensor) -> Tensor:
+            """Less where the mixture is thin. Leaps from there fail, and only steps keep a tail."""
+            cover = (usual + 0.5 - ratio).exp().clamp(0.1, 1)
+            return min(max(2 * self.leap_rate, 0.1), 0.9) * cover
+
+        leaps = kind < (chance := chance_to_leap(ratio))
         # Where leaps fail the scale often differs from place to place, so local steps vary too.
         step = torch.where(leaps, 1.0, self.step * 0.1 ** size.square())
-        proposed, *log_proposals = self.mixture.propose(
-            _halves(self.points), _halves(step), generator
-        )
-        here, there = (log_proposal.view(shape) for log_proposal in log_proposals)
+        proposed = self.mixture.propose(here, _halves(step), generator)
+        there = self.mixture.locate(proposed).log_density.view(shape)
         prior, likelihood = (term.view(shape) for term in density.log_terms(proposed.flatten(0, 1)))
-        ratio = self.log_prior + temperature * self.log_likelihood - here
         new_ratio = prior + temperature * likelihood - there
-        accepted = threshold.log() < new_ratio - ratio
+        back = chance_to_leap(new_ratio)
+        choosing = torch.where(leaps, back / chance, (1 - back) / (1 - chance))
+        accepted = threshold < choosing * (new_ratio - ratio).exp()
 
         leap_rate, local_rate = (
             float((accepted & k).sum() / k.sum().clamp(min=1)) for k in (leaps, ~leaps)
         )
-        due = leap_rate < GOOD_LEAP_RATE and self.components == self.mixture.means.shape[1]
+        edge = ratio.flatten().kthvalue(math.ceil((1 - _STRANDED) * ratio.numel())).values
+        escape_rate = float((new_ratio[leaps] - edge).clamp(max=0).exp().nanmean())
+        poor = leap_rate < GOOD_LEAP_RATE or escape_rate < _GOOD_ESCAPE_RATE
+        due = poor and self.components == self.mixture.means.shape[1]
         return replace(
             self.enriched(density) if due else self,
             points=torch.where(accepted[..., None], proposed.view(self.points.shape), self.points),
@@ -124,6 +172,7 @@ class Population:
             log_likelihood=torch.where(accepted, likelihood, self.log_likelihood),
             moves=self.moves + 1,
             leap_rate=leap_rate,
+            escapes=self.escapes + escape_rate,
             step=min(self.step * math.exp(2 * (local_rate - 0.35)), 0.9),
             ratios=(ratio, torch.where(leaps, new_ratio, math.nan)),
         )

@@ -4,17 +4,26 @@ Everything here has a leading axis of groups: each group of particles has its ow
 """
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mizzle.execution.linalg import log_diagonal
+from mizzle.inference.weighting import Gaussian
 
 _EM_STEPS = 6
 # Lighter tails would fit a Gaussian better, but leave particles stuck in any tail that is not.
 _FREEDOMS = (3.0, 6.0, 12.0)
+
+
+class Located(NamedTuple):
+    """Points as a mixture sees them."""
+
+    standard: Tensor  # group, component, point, variable
+    parts: Tensor  # group, component, point
+    log_density: Tensor
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,9 @@ class Mixture:
         mixture = cls._from_shares(points, weights[:, None], None)
         if components > 1:
             standard = mixture.standardise(points)[:, 0]
+            # Outer particles count for more, so that components follow the tails.
+            weights = weights * standard.square().mean(-1).clamp(1, 10)
+            weights = weights / weights.sum(1, keepdim=True)
             nearest = _spread_out_seeds(standard, weights, components, generator)
             shares = torch.nn.functional.one_hot(nearest, components).mT.to(points.dtype)
             for _ in range(_EM_STEPS):
@@ -45,8 +57,7 @@ class Mixture:
         def score(freedom: float) -> float:
             return float((weights * mixture._log_parts(distances, freedom).logsumexp(1)).sum())
 
-        freedom = max(_FREEDOMS, key=score)
-        return cls(mixture.log_weights, mixture.means, mixture.factors, mixture.inverses, freedom)
+        return replace(mixture, freedom=max(_FREEDOMS, key=score))
 
     @classmethod
     def _from_shares(cls, points: Tensor, shares: Tensor, weights: Tensor | None) -> "Mixture":
@@ -67,9 +78,20 @@ class Mixture:
             covariance + torch.diag_embed(ridge + variances * precision)
         ).L
         factors = factors + torch.diag_embed((factors.diagonal(0, -2, -1) <= 0) * variances.sqrt())
-        identity = torch.eye(size, dtype=points.dtype, device=points.device)
+        return cls._of(mass.log(), means, factors, math.inf)
+
+    @classmethod
+    def about(cls, gaussian: Gaussian, groups: int) -> "Mixture":
+        """One component, with the Gaussian's shape and heavier tails."""
+        parts = (gaussian.mean.new_zeros(()), gaussian.mean, gaussian.triangle)
+        log_weights, means, factors = (part.expand(groups, 1, *part.shape) for part in parts)
+        return cls._of(log_weights, means, factors, _FREEDOMS[-1])
+
+    @classmethod
+    def _of(cls, log_weights: Tensor, means: Tensor, factors: Tensor, freedom: float) -> "Mixture":
+        identity = torch.eye(means.shape[-1], dtype=means.dtype, device=means.device)
         inverses = torch.linalg.solve_triangular(factors, identity, upper=False)
-        return cls(mass.log(), means, factors, inverses, math.inf)
+        return cls(log_weights, means, factors, inverses, freedom)
 
     def standardise(self, points: Tensor) -> Tensor:
         """Each point in the standard coordinates of each component."""
@@ -82,48 +104,39 @@ class Mixture:
         peaks = self.log_weights - log_diagonal(self.factors) + constant
         return peaks[..., None] - (freedom / 2 + half_size) * torch.log1p(distances / freedom)
 
-    def propose(
-        self, points: Tensor, step: Tensor, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """New points, and the mixture's log density at the old points and at the new.
+    def locate(self, points: Tensor) -> Located:
+        standard = self.standardise(points)
+        parts = self._log_parts(standard.square().sum(-1), self.freedom)
+        return Located(standard, parts, parts.logsumexp(1))
+
+    def propose(self, here: Located, step: Tensor, generator: torch.Generator) -> Tensor:
+        """New points from those `here`.
 
         The move is Crank-Nicolson within a component, and leaves the mixture unchanged. At a
         `step` of 1 it is an independent draw, which can cross between peaks; near 0 it is a
         random walk, which works in any number of dimensions. Each point has its own step.
         """
-        groups, count, size = points.shape
-        options: dict[str, Any] = {
-            "dtype": points.dtype,
-            "device": points.device,
-            "generator": generator,
-        }
-        standard = self.standardise(points)
-        parts = self._log_parts(standard.square().sum(-1), self.freedom)
-        own = _choose(parts, options)
-        fresh = _choose(self.log_weights[..., None].expand_as(parts), options)
-        destination = torch.where(step == 1, fresh, own)
-
-        standard = _pick(standard, own)
+        leaps, size = step == 1, self.means.shape[-1]
+        log_weights = torch.where(leaps[:, None], self.log_weights[..., None], here.parts)
+        component = _choose(log_weights, generator)
+        standard = _pick(here.standard, component)
         # A Student-t is a Gaussian with a random scale. Draw that scale given the point, or anew.
-        shape = torch.where(step == 1, self.freedom, self.freedom + size).to(points.dtype) / 2
-        rate = (self.freedom + (step < 1) * standard.square().sum(-1)) / 2
+        shape = torch.where(leaps, self.freedom, self.freedom + size).to(step.dtype) / 2
+        rate = (self.freedom + ~leaps * standard.square().sum(-1)) / 2
         scale = torch.sqrt(rate / torch._standard_gamma(shape, generator=generator))
         # torch draws float32 five times faster, and a proposal needs no more digits.
         noise = torch.randn(
-            groups, count, size, generator=generator, dtype=torch.float32, device=points.device
+            standard.shape, generator=generator, dtype=torch.float32, device=step.device
         )
         moved = torch.sqrt(1 - step**2)[..., None] * standard + (step * scale)[..., None] * noise
-        proposed = _pick(self.means[:, :, None] + moved[:, None] @ self.factors.mT, destination)
-
-        new_parts = self._log_parts(self.standardise(proposed).square().sum(-1), self.freedom)
-        return proposed, parts.logsumexp(1), new_parts.logsumexp(1)
+        return _pick(self.means[:, :, None] + moved[:, None] @ self.factors.mT, component)
 
 
-def _choose(log_weights: Tensor, options: dict[str, Any]) -> Tensor:
+def _choose(log_weights: Tensor, generator: torch.Generator) -> Tensor:
     """An index along the axis of components, drawn by weight."""
-    groups, components, count = log_weights.shape
-    thresholds = torch.rand(groups, 1, count, **options)
-    return (log_weights.softmax(1).cumsum(1) < thresholds).sum(1).clamp(max=components - 1)
+    shares = log_weights.softmax(1).cumsum(1)
+    thresholds = torch.empty_like(shares[:, :1]).uniform_(generator=generator)
+    return (shares[:, :-1] < thresholds).sum(1)
 
 
 def _pick(per_component: Tensor, index: Tensor) -> Tensor:

@@ -14,17 +14,18 @@ from torch import Tensor
 from mizzle.execution.driver import drive
 from mizzle.execution.progress import Progress, Status
 from mizzle.execution.random import Key
+from mizzle.inference import newton
 from mizzle.inference.weighting import Gaussian
 from mizzle.program.checks import check_gradient, valid_prior_draws
 from mizzle.program.density import Density
 
 # Past this many unknowns Hessians cost more than they save, and engines start from prior draws.
-MAX_NEWTON_SIZE = 256
-_NEWTON_LENGTHS = (3.0, 1.0, 0.5, 0.2)
-_TRUST_RADII = (3.0, 1.0, 0.3, 0.1, 1e-2, 1e-3, 1e-5)
+MAX_NEWTON_SIZE = 512
 # Peaks with less than this share of the largest one's mass are left out.
 _NEGLIGIBLE_MASS = 0.01
 _MAX_PEAKS = 16
+# With more unknowns than this, no number of prior draws would land in a narrow basin.
+_LARGEST_SCREENED = 64
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Peak:
     log_density: float
     log_mass: float
     reached: bool
+    # Of the climbers that began at the best prior draws, those that ended here.
+    share: float
 
     @property
     def gaussian(self) -> Gaussian:
@@ -61,6 +64,10 @@ class _Climb:
     tolerance: float
     max_steps: int
     steps: int = 0
+    # For each climber, the density's width along each coordinate with the others held.
+    widths: Tensor | None = None
+    # Whether each has stopped at a peak, and not for another reason.
+    reached: Tensor | None = None
 
     @property
     def done(self) -> bool:
@@ -87,12 +94,8 @@ def find_start(density: Density, key: Key, progress: Progress, at_least: int = 4
     draws = best_draws(density, key, at_least)
     if density.size > MAX_NEWTON_SIZE:
         return Start(draws, [])
-    peaks = [
-        p
-        for p in weighty(climb(density, draws, key, progress))
-        if _is_roughly_gaussian(density, p, key)
-    ]
-    return Start(draws, peaks)
+    peaks = [peak for peak in climb(density, draws, key, progress) if peak.reached]
+    return Start(draws, [p for p in weighty(peaks) if _is_roughly_gaussian(density, p, key)])
 
 
 def climb(
@@ -106,14 +109,18 @@ def climb(
     """The distinct peaks that some of `draws`, which are best first, lead to. Largest first."""
     density, size = density.uncounted(), density.size
     points = draws[: max(2, min(24, 384 // (size + 1))) if density.batched else 4]
-    if density.executor.cheap:
+    leaders = len(points)
+    if density.executor.cheap and size <= _LARGEST_SCREENED:
         points = torch.cat([points, _outlying_starts(density, key, len(points))])
     log_density = density.log_density(points)
     points, log_density = points[log_density.isfinite()], log_density[log_density.isfinite()]
     factors = torch.eye(size, **density.placement.options).expand(len(points), size, size)
     climbing = torch.ones(len(points), dtype=torch.bool, device=points.device)
-    state = _Climb(points, log_density, factors, climbing, tolerance, max_steps)
-    return _distinct_peaks(drive(partial(_newton_step, density), state, key, progress))
+    widths = torch.ones_like(points)
+    state = _Climb(
+        points, log_density, factors, climbing, tolerance, max_steps, 0, widths, ~climbing
+    )
+    return _distinct_peaks(drive(partial(_step, density), state, key, progress), leaders)
 
 
 def _outlying_starts(density: Density, key: Key, count: int) -> Tensor:
@@ -139,83 +146,58 @@ def _outlying_starts(density: Density, key: Key, count: int) -> Tensor:
     )
 
 
-def _newton_step(density: Density, state: _Climb, _: Key) -> _Climb:
+def _step(density: Density, state: _Climb, _: Key) -> _Climb:
+    assert state.widths is not None and state.reached is not None
     active = torch.nonzero(state.climbing)[:, 0]
     points = state.points[active]
-    gradient, curvature = _derivatives(density, points)
-
-    # Scaling first keeps the small eigenvalues of a badly scaled problem accurate.
-    scale = curvature.diagonal(0, 1, 2).abs().clamp(min=1e-2).rsqrt()
-    eigenvalues, vectors = torch.linalg.eigh(curvature * scale[:, :, None] * scale[:, None])
-    # Where the surface is flat or curves the wrong way, the prior's scale of 1 sets the width.
-    axes = scale[:, :, None] * vectors
-    factors = axes * torch.maximum(eigenvalues.abs(), 1e-2 * axes.square().sum(1)).rsqrt()[:, None]
-    covariance = factors @ factors.mT
-    newton = (covariance @ gradient[..., None])[..., 0]
-
-    variances, directions = torch.linalg.eigh(covariance)
-    variances = variances.clamp(min=0)[:, None]
-    damping = gradient.norm(dim=1)[:, None, None] / points.new_tensor(_TRUST_RADII)[:, None]
-    damped = (gradient[:, None] @ directions) * variances / (1 + damping * variances)
-    steps = torch.cat(
-        [newton[:, None] * points.new_tensor(_NEWTON_LENGTHS)[:, None], damped @ directions.mT], 1
-    )
-    trials = points[:, None] + steps
+    gradient, curvature = newton.derivatives(density, points, state.widths[active])
+    widths, factors = newton.gaussian_shape(curvature)
+    trials = points[:, None] + newton.trial_steps(density, gradient, curvature, factors)
     best, choice = density.log_density(trials.flatten(0, 1)).view(len(points), -1).max(1)
     gain = best - state.log_density[active]
     chosen = trials[torch.arange(len(points), device=points.device), choice]
 
     log_density = state.log_density.index_copy(0, active, best.maximum(state.log_density[active]))
-    # A climber stops at its peak, or when at this pace it would never catch the leader.
-    hopeful = best + gain * (state.max_steps - state.steps) > log_density.max() - 10 - density.size
+    # A climber stops at its peak, or when it has slowed too much ever to near the best peak so far.
+    margin, record = 10 + density.size, torch.where(state.reached, log_density, -math.inf).max()
+    hopeful = best + gain * (state.max_steps - state.steps) > record - margin
+    # In the neck of a funnel, a climb ends only because the digits run out.
+    resolved = (widths > 10 * newton.resolution(density, points)).all(1)
+    rising = gain > state.tolerance
+    climbing = rising & resolved & (hopeful | (gain > margin))
     return replace(
         state,
         points=state.points.index_copy(0, active, torch.where(gain[:, None] > 0, chosen, points)),
         log_density=log_density,
         factors=state.factors.index_copy(0, active, factors),
-        climbing=state.climbing.index_copy(0, active, (gain > state.tolerance) & hopeful),
+        widths=state.widths.index_copy(0, active, widths),
+        reached=state.reached.index_copy(0, active, resolved & ~rising),
+        climbing=state.climbing.index_copy(0, active, climbing),
         steps=state.steps + 1,
     )
 
 
-def _derivatives(density: Density, points: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradient and minus the Hessian of the log density at each point."""
-    count, size = points.shape
-    step = torch.finfo(points.dtype).eps ** 0.45
-    offsets = step * torch.eye(size + 1, size, **density.placement.options)
-    log_density, gradients = density.gradient((points[:, None] + offsets).flatten(0, 1))
-    gradients = gradients.view(count, size + 1, size)
-    valid = log_density.view(count, size + 1, 1)[:, :-1].isfinite()
-    curvature = torch.where(valid, (gradients[:, -1:] - gradients[:, :-1]) / step, 0.0)
-    largest = torch.finfo(points.dtype).max ** 0.4
-    return gradients[:, -1], ((curvature + curvature.mT) / 2).clamp(-largest, largest)
-
-
-def _distinct_peaks(state: _Climb) -> list[Peak]:
+def _distinct_peaks(state: _Climb, leaders: int) -> list[Peak]:
+    reached = state.reached
+    assert reached is not None
     log_mass = state.log_density + torch.linalg.slogdet(state.factors).logabsdet
     peaks: list[Peak] = []
+    left = torch.ones_like(reached)
     for index in state.log_density.argsort(descending=True).tolist():
-        point = state.points[index]
-        distances = (torch.linalg.solve_ex(p.factor, point - p.point).result.norm() for p in peaks)
-        settled = not peaks or not state.climbing[index]
-        if settled and all(distance > 3 for distance in distances):
-            peaks.append(
-                Peak(
-                    point,
-                    state.factors[index],
-                    float(state.log_density[index]),
-                    float(log_mass[index]),
-                    not state.climbing[index],
-                )
-            )
-    peaks.sort(key=lambda peak: -peak.log_mass)
-    return peaks
+        if left[index] and (reached[index] or not peaks):
+            point, factor = state.points[index], state.factors[index]
+            near = torch.linalg.solve_ex(factor, (state.points - point).T).result.norm(dim=0) < 3
+            height, mass = float(state.log_density[index]), float(log_mass[index])
+            share = float(near[:leaders].double().mean())
+            peaks.append(Peak(point, factor, height, mass, bool(reached[index]), share))
+            left &= ~near
+    return sorted(peaks, key=lambda peak: -peak.log_mass)
 
 
 def weighty(peaks: list[Peak]) -> list[Peak]:
     """Those of `peaks`, which are largest first, that hold enough of the mass to matter."""
-    least = peaks[0].log_mass + math.log(_NEGLIGIBLE_MASS)
-    return [peak for peak in peaks[:_MAX_PEAKS] if peak.log_mass > least]
+    least = math.log(_NEGLIGIBLE_MASS)
+    return [peak for peak in peaks[:_MAX_PEAKS] if peak.log_mass - peaks[0].log_mass > least]
 
 
 def _is_roughly_gaussian(density: Density, peak: Peak, key: Key) -> bool:

@@ -6,6 +6,7 @@ that all runs share, so at the end the particles move on until they have stopped
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
@@ -32,6 +33,13 @@ _MOVES_BETWEEN_FITS = 4
 _MEMORY, _FINAL_MEMORY = 0.45, 0.2
 # A shift of the mean by this many standard errors is drift: for a variable, and for the likelihood.
 _DRIFT, _LIKELIHOOD_DRIFT = 3.7, 2.5
+# A cycle can rule out drift once stranded particles have had a few escapes, or after many moves.
+# After many escapes any drift is over.
+_FEW_ESCAPES, _MANY_ESCAPES, _LONG_LOOK = 0.5, 3.0, 100
+# The share of the search's climbers that must end on one peak for a shortcut.
+_AGREEMENT = 0.75
+# The search makes narrow calls, which cost little only if the model's arrays have this many bytes.
+_WIDE_OPERATION = 64
 
 
 @dataclass(frozen=True)
@@ -59,23 +67,24 @@ class Tempering:
 
 
 class SMC(Method):
-    """Tempered SMC. It needs no gradient, weighs separate peaks, and gives the evidence.
-
-    `particles` is the total, shared between `runs`. At each stage the temperature rises until the
-    weights are worth `kept_share` of them. At the posterior the particles are kept again and again,
-    with moves between, until every ESS reaches `ess` or they have made `max_moves` moves there.
-
-    With `search`, a cheap model's gradient, if it has one, is used to look for narrow peaks.
-    """
+    """Tempered SMC. It needs no gradient, weighs separate peaks, and gives the evidence."""
 
     name: ClassVar[str] = "smc"
 
+    # In all, shared between the runs.
     particles: int = Field(default=2048, ge=64, le=2**24)
+    # Independent runs, whose spread gives the ESS. Each is a chain of the result.
     runs: int = Field(default=32, ge=4, multiple_of=2)
+    # The particles are kept again and again until every unknown has this effective sample size.
     ess: int = Field(default=1000, ge=1)
+    # At each stage the temperature rises until the weights are worth this share of the particles.
     kept_share: float = Field(default=0.5, gt=0, lt=1)
+    # The most moves at the posterior before it gives up.
     max_moves: int = Field(default=500, ge=1)
+    # Whether to look for peaks by the gradient as well, if the model has one and it costs little.
     search: bool = True
+    # Whether to skip the tempering if that search agrees on one peak, which is nearly Gaussian.
+    shortcut: bool = False
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
         return self.outcome(density, self.temper(density, key, progress), key)
@@ -87,8 +96,17 @@ class SMC(Method):
                 f"SMC needs 8 or more particles a run and at most {MAX_SIZE} unknowns, but has "
                 f"{each} and {density.size:,}. Add particles, or use method='hmc'."
             )
+        density.require_room(max(each * self.runs, self.ess))
+        peaks = _peaks(density, key, progress) if self.search else []
+        near = None
+        if self.shortcut and len(peaks) == 1 and peaks[0].share >= _AGREEMENT:
+            generator = key.child("shortcut").generator(density.placement.device)
+            near = Population.about(density, peaks[0], (self.runs, each), generator)
+        state = Tempering(near, 1.0) if near else Tempering(self._from_prior(density, each, key))
+        return drive(partial(self._step, density, peaks), state, key.child("stages"), progress)
+
+    def _from_prior(self, density: Density, each: int, key: Key) -> Population:
         count = each * self.runs
-        density.require_room(max(count, self.ess))
         *drawn, _ = valid_prior_draws(density, count, key.child("prior"), at_least=count // 2)
         # Each run gets its own share of the draws that worked, repeated to fill it.
         own = max(1, len(drawn[0]) // self.runs)
@@ -96,13 +114,7 @@ class SMC(Method):
         points, prior, likelihood = (
             part[(runs[:, None] * own + places % own) % len(part)] for part in drawn
         )
-        state = Tempering(Population(points, prior, likelihood))
-        peaks = (
-            _peaks(density, key, progress)
-            if self.search and density.executor.cheap and not density.rounded
-            else []
-        )
-        return drive(partial(self._step, density, peaks), state, key.child("stages"), progress)
+        return Population(points, prior, likelihood)
 
     def _step(self, density: Density, peaks: list[Peak], state: Tempering, key: Key) -> Tempering:
         generator = key.generator(density.placement.device)
@@ -110,8 +122,8 @@ class SMC(Method):
             return self._cycle(density, state, generator)
         population, left = state.population, 1 - state.temperature
         rise = _next_rise(population.log_likelihood, left, self.kept_share)
-        weights = (rise * population.log_likelihood).softmax(1)
-        population = population.refitted(generator, weights).resampled(weights, generator)
+        log_weights = rise * population.log_likelihood
+        population = population.refitted(generator, log_weights).resampled(log_weights, generator)
         state = replace(state, population=population, stages=state.stages + 1)
         if rise == left or state.stages == _MAX_STAGES:
             population = population.joined_by(density, peaks, generator)
@@ -119,7 +131,7 @@ class SMC(Method):
                 density, replace(state, population=population, temperature=1.0), generator
             )
         temperature = state.temperature + rise
-        population, _ = _shuffle(density, population, temperature, _MEMORY, 1, 24, generator)
+        population, _ = _shuffle(density, population, temperature, _MEMORY, 24, generator)
         return replace(state, population=population, temperature=temperature)
 
     def _cycle(self, density: Density, state: Tempering, generator: torch.Generator) -> Tempering:
@@ -130,19 +142,19 @@ class SMC(Method):
             before = before.enriched(density).enriched(density).refitted(generator)
         elif state.final_moves and not (state.settled and before.leap_rate > GOOD_LEAP_RATE):
             before = before.refitted(generator)
-        fewest, most = 1 if state.settled else 2 * state.cycle, self.max_moves - state.final_moves
+        fewest, most = 2 * state.cycle, self.max_moves - state.final_moves
         memory = _MEMORY if state.settled else _FINAL_MEMORY
-        after, forgot = _shuffle(
-            density, before, 1.0, memory, max(fewest, 1), min(most, max(fewest, 60)), generator
-        )
-        moves = after.moves - before.moves
-        # Where leaps often fail a lag closes slowly, and takes a longer look to rule out.
-        looked = (
-            after.leap_rate > GOOD_LEAP_RATE
-            or (state.cycle and moves * after.leap_rate > 3)
-            or moves >= 100
-        )
-        settled = state.settled or bool(forgot and looked and not _drifted(before, after))
+
+        def looked(now: Population) -> bool:
+            """Where leaps fail in the tails a lag closes slowly, and takes longer to rule out."""
+            moves, escapes = now.moves - before.moves, now.escapes - before.escapes
+            long_enough = moves >= fewest and (escapes > _FEW_ESCAPES or moves >= _LONG_LOOK)
+            return state.settled or long_enough or escapes > _MANY_ESCAPES
+
+        limit = min(most, max(fewest, _LONG_LOOK))
+        after, forgot = _shuffle(density, before, 1.0, memory, limit, generator, looked)
+        moves, mixed = after.moves - before.moves, after.escapes - before.escapes > _MANY_ESCAPES
+        settled = state.settled or (forgot and (mixed or not _drifted(before, after)))
         kept = (*state.kept, after) if state.settled else (after,)
         state = replace(
             state,
@@ -198,6 +210,10 @@ class SMC(Method):
 
 
 def _peaks(density: Density, key: Key, progress: Progress) -> list[Peak]:
+    executor = density.executor
+    wide = executor.cost.row_bytes > _WIDE_OPERATION * executor.cost.operations
+    if density.rounded or not (executor.cheap or (wide and density.batched)):
+        return []
     try:
         return find_start(density, key.child("search"), progress).peaks
     except GradientError:
@@ -226,15 +242,15 @@ def _shuffle(
     population: Population,
     temperature: float,
     memory: float,
-    fewest: int,
     most: int,
     generator: torch.Generator,
+    enough: Callable[[Population], bool] = lambda _: True,
 ) -> tuple[Population, bool]:
     """Move the particles until they have forgotten where they were, and say whether they did."""
     origin = _standardised(population.features())
     for move in range(1, most + 1):
         population = population.moved(density, temperature, generator)
-        if move >= fewest:
+        if enough(population):
             correlation = (origin * _standardised(population.features())).mean(0).max()
             if correlation < memory + 2 / math.sqrt(len(origin)):
                 return population, True

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from mizzle.execution.progress import Status
 from mizzle.execution.random import Key
-from mizzle.inference.chains import MIXED_R_HAT, trapped_chains
+from mizzle.inference.chains import FEW_CHAINS, MIXED_R_HAT, trapped_chains
 from mizzle.inference.diagnostics import scale_of, split_r_hat
 from mizzle.inference.hamiltonian import Chains, Transition, Tuning
 from mizzle.inference.metric import Metric, MetricKind
-from mizzle.inference.search import Start, starting_points
+from mizzle.inference.search import Peak
 from mizzle.program.density import Density
 
 # The shortest window that can show whether the chains mix.
-_TELLING_WINDOW = 10
+_TELLING_WINDOW, _LOOK_EVERY = 10, 5
 # Transitions after the last change of metric, in which only the step size moves.
 _SETTLING = 4
-_CAUTIOUS_ACCEPTANCE = 0.92
+_CAUTIOUS = (0.92, 0.97)
 # The path that gives independent draws from a round Gaussian. A shorter one wins only by noise.
 _QUARTER_TURN = math.pi / 2
 # The path lengths that are compared, as shares of the best so far. Paths run to the last of them.
@@ -51,7 +51,7 @@ class Warmup:
     settling: bool = False
     done: bool = False
     history: tuple[Chains, ...] = ()
-    # For each transition of the window and each of `_SHARES`: the steps, the duration, the jumps.
+    # For each comparing path of the window and each of `_SHARES`: steps, duration and jumps.
     jumps: tuple[Tensor, ...] = ()
     divergences: int = 0
 
@@ -61,36 +61,21 @@ class Warmup:
 
 
 def begin(
-    density: Density,
-    start: Start,
-    plan: Plan,
-    chains: int,
-    subchains: int,
-    acceptance: float,
-    key: Key,
+    density: Density, points: Tensor, peaks: list[Peak], plan: Plan, acceptance: float
 ) -> Warmup:
-    points = starting_points(density, start, chains, key).repeat_interleave(subchains, 0)
     metric, step_size = Metric.diagonal(torch.ones_like(points[0])), 0.1 * density.size**-0.25
-    if start.peaks:
-        metric, step_size = Metric.from_factor(start.peaks[0].factor, plan.metric), 10 * step_size
+    if peaks:
+        metric, step_size = Metric.of(peaks[0].gaussian, plan.metric), 10 * step_size
     tuning = Tuning(metric, step_size, min(3, plan.max_steps))
     return Warmup(Chains(points, *density.gradient(points)), tuning, acceptance, window=5)
 
 
 def step(density: Density, plan: Plan, state: Warmup, key: Key) -> Warmup:
     origin = state.chains.points
-    standard = scale_of(origin)
-    before = _features(standard(origin))
     jumps: list[Tensor] = []
-
-    def watch(points: Tensor, acceptance: Tensor) -> None:
-        change = (_features(standard(points)) - before).square().nan_to_num(0.0, 0.0)
-        jumps.append(acceptance @ change / len(points))
-
+    watch = _watching(origin, jumps) if _compares(plan, state) else None
     generator = key.generator(origin.device)
-    moved = plan.transition(
-        density, state.chains, state.tuning, generator, None if state.settling else watch
-    )
+    moved = plan.transition(density, state.chains, state.tuning, generator, watch)
     step_size = state.tuning.step_size * _step_factor(float(moved.accuracy.mean()), state)
     state = replace(
         state,
@@ -98,17 +83,36 @@ def step(density: Density, plan: Plan, state: Warmup, key: Key) -> Warmup:
         tuning=state.tuning._replace(step_size=step_size),
         count=state.count + 1,
         history=(*state.history, moved.chains),
-        jumps=(*state.jumps, _at_each_share(jumps, state.tuning.step_size)) if jumps else (),
+        jumps=state.jumps + ((_at_each_share(jumps, state.tuning.step_size),) if jumps else ()),
         divergences=state.divergences + int(moved.diverged.sum()),
     )
-    if len(state.history) == state.window:
-        state = replace(state, done=True) if state.settling else _close_window(plan, state)
+    length = len(state.history)
+    if state.settling:
+        state = replace(state, done=length == state.window)
+    elif length == state.window or (length % _LOOK_EVERY == 0 and _mixed(state)):
+        state = _close_window(plan, state)
     return replace(state, tuning=state.tuning._replace(steps=_steps(plan, state)))
 
 
-def _features(standard: Tensor) -> Tensor:
-    """Each variable and its size, scaled so that an independent draw moves each by 1, squared."""
-    return torch.cat([standard / 2**0.5, standard.abs() / 0.727**0.5], 1)
+def _compares(plan: Plan, state: Warmup) -> bool:
+    """Whether the next path runs on past the best length, to compare. Not all do, as it costs."""
+    return plan.tunes_length and not state.settling and len(state.history) % 2 == 0
+
+
+def _watching(origin: Tensor, jumps: list[Tensor]) -> Callable[[Tensor, Tensor], None]:
+    """Notes after each step the mean squared jump of each variable, and of its size.
+
+    They are scaled so that an independent draw would give 1.
+    """
+    standard = scale_of(origin)
+    before = standard(origin)
+
+    def watch(points: Tensor, acceptance: Tensor) -> None:
+        now, weights = standard(points).nan_to_num(0.0), acceptance / len(points)
+        moves = weights @ (now - before).square() / 2
+        jumps.append(torch.cat([moves, weights @ (now.abs() - before.abs()).square() / 0.727]))
+
+    return watch
 
 
 def _step_factor(accuracy: float, state: Warmup) -> float:
@@ -124,8 +128,8 @@ def _steps(plan: Plan, state: Warmup) -> int:
     limit = plan.max_steps if state.settling else min(plan.max_steps, 7 + state.count)
     if not plan.tunes_length:
         return limit
-    steps = round((1 if state.settling else _SHARES[-1]) * state.duration / state.tuning.step_size)
-    return min(max(2, steps), limit)
+    duration = state.duration * (_SHARES[-1] if _compares(plan, state) else 1)
+    return min(max(2, round(duration / state.tuning.step_size)), limit)
 
 
 def _at_each_share(jumps: list[Tensor], step_size: float) -> Tensor:
@@ -142,6 +146,18 @@ def _best_duration(jumps: tuple[Tensor, ...]) -> float:
     return float(table[torch.nonzero(efficiency >= 0.85 * efficiency.max())[-1, 0], 1])
 
 
+def _mixed(state: Warmup) -> bool:
+    """Whether the chains have forgotten where they were within the window so far."""
+    if len(state.history) < _TELLING_WINDOW:
+        return False
+    points = torch.stack([chains.points for chains in state.history])
+    log_density = torch.stack([chains.log_density for chains in state.history])
+    trapped, _ = trapped_chains(points, log_density)
+    features = torch.cat([points, log_density[..., None]], -1)[:, ~trapped]
+    r_hat = split_r_hat(features.transpose(0, 1)).max()
+    return bool(r_hat < MIXED_R_HAT + 1 / len(points) and trapped.double().mean() < FEW_CHAINS)
+
+
 def _close_window(plan: Plan, state: Warmup) -> Warmup:
     points, log_density, gradients = (torch.stack(x) for x in zip(*state.history, strict=True))
     trapped, sources = trapped_chains(points, log_density)
@@ -149,27 +165,23 @@ def _close_window(plan: Plan, state: Warmup) -> Warmup:
     samples = (x[recent, ~trapped].flatten(0, 1) for x in (points, gradients))
     metric = Metric.estimate(*samples, kind=plan.metric) or state.tuning.metric
 
-    telling = state.window >= _TELLING_WINDOW
-    duration = _best_duration(state.jumps[recent]) if state.jumps else state.duration
-    r_hat = float(
-        split_r_hat(
-            torch.cat([points, log_density[..., None]], -1)[:, ~trapped].transpose(0, 1)
-        ).max()
-    )
-    mixed = telling and r_hat < MIXED_R_HAT + 1 / state.window and trapped.double().mean() < 0.03
-    # Divergences that outlast the first window call for a smaller step.
-    careful = telling and state.divergences > 0.002 * log_density.numel()
+    jumps, mixed = state.jumps[len(state.jumps) // 3 :], _mixed(state)
+    duration = _best_duration(jumps) if jumps else state.duration
     window = min(2 * state.window, plan.max_transitions - state.count - _SETTLING)
-    settling = bool(mixed) or window < state.window
+    settling, acceptance = mixed or window < state.window, state.target_acceptance
+    # Divergences that outlast the first window call for a smaller step, and at the end for another.
+    if len(points) >= _TELLING_WINDOW and state.divergences > 0.002 * log_density.numel():
+        again = settling and acceptance >= _CAUTIOUS[0]
+        acceptance = max(acceptance, _CAUTIOUS[again])
     return replace(
         state,
         chains=Chains(*(part[sources] for part in state.chains)),
         tuning=state.tuning._replace(metric=metric),
-        target_acceptance=max(state.target_acceptance, careful * _CAUTIOUS_ACCEPTANCE),
+        target_acceptance=acceptance,
         duration=max(duration, _QUARTER_TURN),
         window=_SETTLING if settling else window,
-        mixed=bool(mixed),
-        mixing_time=state.window // 2,
+        mixed=mixed,
+        mixing_time=len(points) // 2,
         settling=settling,
         history=(),
         jumps=(),

@@ -27,6 +27,17 @@ class Gaussian(NamedTuple):
     # A square root of the covariance, or a vector of deviations.
     factor: Tensor
 
+    @property
+    def triangle(self) -> Tensor:
+        """The Cholesky factor of the covariance, found without squaring `factor`."""
+        upper: Tensor = torch.linalg.qr(self.factor.T, mode="r").R
+        return upper.T * upper.diagonal().sign()
+
+    @property
+    def conditional_widths(self) -> Tensor:
+        """The deviation of each coordinate when the others are held."""
+        return torch.linalg.inv(self.factor).norm(dim=0).reciprocal()  # type: ignore[no-any-return]
+
     def noise(self, count: int, generator: torch.Generator) -> Tensor:
         mean = self.mean
         return torch.randn(

@@ -1,16 +1,21 @@
 """A model's latent sites as flat, unbounded coordinates in which the prior is about standard."""
 
 import math
+from collections.abc import Collection
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from mizzle.dist import transforms
+from mizzle.dist.base import is_unbounded
+from mizzle.dist.standard import log_scale, may_be_nested, to_standard
 from mizzle.errors import ModelError
 from mizzle.execution.batching import Rows
 from mizzle.execution.random import Key
 from mizzle.program.discrete import Summation, discrete_names
 from mizzle.program.layout import Layout
+from mizzle.program.run import STANDARDISED
 from mizzle.program.tracing import Program
 
 MAX_UNKNOWNS = 1_000_000
@@ -21,10 +26,11 @@ class Coordinates:
     """Each latent site's unbounded form, shifted and scaled, so that units change nothing.
 
     Discrete sites are summed out where they can be and continuous ones remain. Otherwise each
-    entry is a coordinate too, which is rounded, so that each whole number owns a cell.
+    entry is a coordinate too, which is rounded, so that each whole number owns a cell. The
+    coordinates of an `uncentred` site are those of its standard draw.
     """
 
-    def __init__(self, program: Program, key: Key) -> None:
+    def __init__(self, program: Program, key: Key, uncentred: Collection[str] = ()) -> None:
         self.program, self.placement = program, program.context.placement
         latent, discrete = program.names("latent"), discrete_names(program)
         if not latent:
@@ -34,18 +40,15 @@ class Coordinates:
             )
         self.summation = Summation.find(program, key) if len(discrete) < len(latent) else None
         self.rounded = [] if self.summation else discrete
-        self.layout = free_layout(
-            program, [n for n in latent if n in self.rounded or n not in discrete]
-        )
+        self._names = [name for name in latent if name in self.rounded or name not in discrete]
+        shapes = free_layout(program, self._names).shapes
+        self.layout = Layout({n + STANDARDISED * (n in uncentred): s for n, s in shapes.items()})
         self.size = self.layout.size
         if not 0 < self.size <= MAX_UNKNOWNS:
             raise ModelError(f"The model has {self.size:,} unknowns, not 1 to {MAX_UNKNOWNS:,}.")
-        flags = torch.tensor(
-            [name in self.rounded for name in self.layout.shapes], device=self.placement.device
-        )
-        self.is_rounded = flags.repeat_interleave(
-            torch.tensor(self.layout.sizes, device=flags.device)
-        )
+        self.is_rounded = self._of_sites(self.rounded)
+        plain = [n for n in self._names if n in uncentred or is_unbounded(program.sites[n].support)]
+        self.unbounded_columns = torch.nonzero(self._of_sites(plain))[:, 0]
         # A costly model keeps the values of these prior draws, as more might cost it runs.
         count = _SCALING_DRAWS if self.size < 10_000 else 16
         free, self.first_draws = self._draw({}, count, key.child("scaling"), program.context.costly)
@@ -53,6 +56,28 @@ class Coordinates:
         self.centre = free.nanmedian(0).values.nan_to_num(0.0)
         spread = (free - self.centre).abs().nanmedian(0).values / 0.6745
         self.spread = torch.where(spread > 0, spread, 1.0)
+
+    def _of_sites(self, names: list[str]) -> Tensor:
+        """Whether each coordinate belongs to one of these sites."""
+        device, chosen = self.placement.device, set(names)
+        flags = torch.tensor([name in chosen for name in self._names], device=device)
+        return flags.repeat_interleave(torch.tensor(self.layout.sizes, device=device))
+
+    @cached_property
+    def nested(self) -> list[str]:
+        """The sites whose scale is drawn too, which can make a funnel, and could be uncentred."""
+        program = self.program
+        if self.summation or self.rounded or program.executor.mode == "single":
+            return []
+        names = [n for n in self._names if may_be_nested(program.sites[n].distribution)]
+        generator = Key(0).generator(self.placement.device)
+
+        def sizes(_: Rows) -> Rows:
+            sites = program.run(generator=generator, stop_after=names[-1]).sites
+            return {n: log_scale(d).sum() for n in names if (d := sites[n].distribution)}
+
+        rows = program.executor.map(sizes, {}, 8) if names else {}
+        return [name for name, size in rows.items() if (size != size[0]).any()]
 
     def draw_prior(self, count: int, key: Key) -> Tensor:
         return self.standardise(self._draw({}, count, key)[0])
@@ -63,13 +88,17 @@ class Coordinates:
         return self.standardise(self._draw(given, len(next(iter(given.values()))), Key(0))[0])
 
     def _draw(self, given: Rows, count: int, key: Key, keep: bool = False) -> tuple[Tensor, Rows]:
-        generator = key.generator(self.placement.device)
-        names = list(self.layout.shapes)
+        generator, names = key.generator(self.placement.device), self._names
 
         def draw(row: Rows) -> Rows:
             run = self.program.run(values=row, generator=generator, stop_after=names[-1])
-            sites = [run.sites[name] for name in names]
-            free = {site.name: transforms.unconstrain(site.value, site.support) for site in sites}
+            sites = zip(self.layout.shapes, (run.sites[name] for name in names), strict=True)
+            free = {
+                label: to_standard(site.distribution, site.value)
+                if label != site.name and site.distribution
+                else transforms.unconstrain(site.value, site.support)
+                for label, site in sites
+            }
             return free | {"/" + name: self.program.entry(run, name) for name in names if keep}
 
         rows = self.program.executor.map(draw, given, count)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -24,8 +24,14 @@ from mizzle.program.tracing import Program, total
 class Density(Coordinates):
     """A model's prior and likelihood, for rows of coordinates."""
 
-    def __init__(self, program: Program, key: Key, compiler: Compiler | None = None) -> None:
-        super().__init__(program, key)
+    def __init__(
+        self,
+        program: Program,
+        key: Key,
+        compiler: Compiler | None = None,
+        uncentred: Collection[str] = (),
+    ) -> None:
+        super().__init__(program, key, uncentred)
         self.compiler: Compiler | None = None
         # A few of the points that were scored last.
         self.latest: Tensor | None = None
@@ -75,6 +81,12 @@ class Density(Coordinates):
         """For trial points so far out that a failure there says nothing about the model."""
         other = copy.copy(self)
         other.tally, other.compiler = torch.zeros_like(self.tally), None
+        return other
+
+    def uncentring(self, names: Collection[str], key: Key) -> "Density":
+        """The same posterior, with the standard draws of these sites as their coordinates."""
+        other = Density(self.program, key, self.compiler, names)
+        other.tally = self.tally
         return other
 
     def given(self, params: Rows) -> "Density":

@@ -13,11 +13,13 @@ from torch.distributions.constraints import Constraint
 from mizzle.dist import transforms
 from mizzle.dist.base import Shape
 from mizzle.dist.missing import Missing
+from mizzle.dist.standard import from_standard
 from mizzle.errors import ModelError
 from mizzle.execution.tensors import Placement, Value, as_tensor, setting
 from mizzle.execution.workers import Workers
 from mizzle.program.labels import Axes, Dims, Subset
 from mizzle.program.site import (
+    Kind,
     Observed,
     Site,
     Statement,
@@ -31,6 +33,8 @@ Model: TypeAlias = Callable[[], Any]
 Handler: TypeAlias = Callable[[Statement], None]
 # For `Run.stop_after`. No site can have this name.
 ANY_SITE = "/"
+# In `Run.free`, this after a site's name says that the value is of its standard draw.
+STANDARDISED = "/standardised"
 
 
 @dataclass
@@ -108,22 +112,24 @@ class Run:
         observed_shape = None if observed is None else observed.value.shape
         shape = settle_shape(statement, dims, observed_shape, axes.within(subset))
 
-        if observed is None:
+        log_prob = None
+        if name + STANDARDISED in self.free:
+            value, log_prob = from_standard(distribution, self.free[name + STANDARDISED])
+        elif observed is None:
             value = self._latent_value(statement, shape)
         elif self.redraw_observed:
             value = distribution.draw(shape, self.generator)
         else:
             value = observed.value
-        kind = "latent" if observed is None else "observed"
-        units = statement.units or getattr(statement.obs, "attrs", {}).get("units")
-        site = Site(name, kind, value, dims, units, distribution)  # type: ignore[arg-type]
         if self.score and observed is not None and observed.missing is not None:
-            site.log_prob = distribution.score_present(value, observed.missing)
-        elif self.score:
-            site.log_prob = distribution.score(value, in_support=name in self.free)
-        if site.log_prob is not None and subset is not None:
-            site.log_prob = subset.weight * site.log_prob
-        self.record(site)
+            log_prob = distribution.score_present(value, observed.missing)
+        elif self.score and log_prob is None:
+            log_prob = distribution.score(value, in_support=name in self.free)
+        if log_prob is not None and subset is not None:
+            log_prob = subset.weight * log_prob
+        kind: Kind = "latent" if observed is None else "observed"
+        units = statement.units or getattr(statement.obs, "attrs", {}).get("units")
+        self.record(Site(name, kind, value, dims, units, distribution, log_prob=log_prob))
         if observed is not None and observed.missing is None:
             value = distribution.as_drawn(value)
         # A copy, so that `state += change` in the model alters neither the record nor the data.

@@ -17,6 +17,8 @@ from mizzle.execution.tensors import Value, as_tensor, is_batched
 from mizzle.io.units import convert, is_difference
 from mizzle.program.labels import Axes, Dims, Subset
 
+Kind = Literal["latent", "observed", "param", "factor", "deterministic"]
+
 
 @dataclass
 class Statement:
@@ -34,7 +36,7 @@ class Site:
     """What one run of a model recorded under a name."""
 
     name: str
-    kind: Literal["latent", "observed", "param", "factor", "deterministic"]
+    kind: Kind
     value: Tensor
     dims: tuple[str, ...] | None = None
     units: str | None = None

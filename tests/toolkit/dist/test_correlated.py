@@ -54,6 +54,23 @@ def test_draws_have_the_covariance():
     np.testing.assert_allclose(np.cov(draws.T), covariance(places, np.ones(40), 10.0), atol=0.05)
 
 
+def test_draws_at_uneven_unsorted_times_have_the_covariance():
+    times = np.random.default_rng(0).uniform(0, 30, 21)
+    draws = dist.CorrelatedNormal(0, 1, 10, times).sample(
+        (20_000,), torch.Generator().manual_seed(0)
+    )
+    np.testing.assert_allclose(np.cov(draws.T), covariance(times, np.ones(21), 10.0), atol=0.05)
+
+
+@pytest.mark.parametrize("gap", [None, 57])
+def test_an_even_series_with_a_nugget_matches_the_dense_density(gap):
+    times = np.delete(0.1 * np.arange(300), gap or [])
+    dense = stats.multivariate_normal(cov=covariance(times, np.ones(len(times)), 0.5, 0.2, 1.5))
+    y = dense.rvs(random_state=0)
+    found = dist.CorrelatedNormal(0, 1, 0.5, times, 0.2, 1.5).log_prob(y)
+    assert float(found) == pytest.approx(dense.logpdf(y), abs=0.3)
+
+
 def test_a_long_series_needs_no_dense_matrix():
     y = np.random.default_rng(0).normal(size=200_000)
     exact = (

@@ -10,7 +10,7 @@ from scipy import stats
 
 import mizzle as mz
 from mizzle import dist
-from mizzle.dist import transforms
+from mizzle.dist import standard, transforms
 
 COVARIANCE = np.array([[2.0, 0.6, 0.1], [0.6, 1.0, -0.3], [0.1, -0.3, 0.5]])
 FACTOR = np.array([[1.0], [0.5], [-0.7]])
@@ -194,6 +194,39 @@ def test_draws_carry_the_gradient_of_their_mean(name):
     assert float(slope) == pytest.approx(
         float(mean_at(a.detach() + 0.1) - mean_at(a.detach() - 0.1)) / 0.2, abs=0.015
     )
+
+
+@pytest.mark.parametrize(
+    "name", ["Normal", "LogNormal", "StudentT", "Cauchy", "Laplace", "MultivariateNormal"]
+)
+def test_the_standard_form_has_the_same_density(name):
+    distribution = ALL[name][0](torch.tensor(1.0))
+    value = distribution.sample(generator=torch.Generator().manual_seed(0))
+    free = standard.to_standard(distribution, value)
+    again, log_prob = standard.from_standard(distribution, free)
+    stretch = torch.func.jacrev(lambda z: standard.from_standard(distribution, z)[0])(free)
+    np.testing.assert_allclose(again, value)
+    np.testing.assert_allclose(
+        log_prob - torch.atleast_2d(stretch).logdet(), distribution.log_prob(value)
+    )
+
+
+def test_a_subclass_needs_only_draws_and_a_density():
+    class Logistic(dist.Distribution):
+        def _draw(self, noise):
+            return self.loc + noise.uniform().logit()
+
+        def _log_prob(self, value):
+            return -2 * torch.log(2 * torch.cosh((value - self.loc) / 2))
+
+    class Renamed(dist.Normal):
+        pass
+
+    def model():
+        mz.sample("y", Renamed(mz.sample("x", Logistic(loc=1.0)), 1e3), obs=0.0)
+
+    x = mz.infer(model, seed=0, progress=False)["posterior"]["x"]
+    assert (float(x.mean()), float(x.std())) == pytest.approx((1, math.pi / 3**0.5), abs=0.12)
 
 
 def test_impossible_trials_score_minus_infinity():

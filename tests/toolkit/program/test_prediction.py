@@ -44,6 +44,21 @@ def test_posterior_draws_are_matched_to_a_new_model_by_label():
     )
 
 
+def test_predictions_are_at_most_as_many_as_asked_and_a_point_estimate_is_repeated():
+    fit = mz.infer(SEEN, seed=0, progress=False)
+    for draws in (5, 100, 1000):
+        assert (
+            0.9 * draws
+            < mz.predict(SEEN, fit, draws=draws)["posterior_predictive"]["position"].size
+            <= draws
+        )
+    best = mz.infer(SEEN, "map", seed=0, progress=False)
+    predicted = mz.predict(SEEN, best, draws=5000, seed=0)["posterior_predictive"]
+    assert moments(predicted["position"]) == pytest.approx((34, 10), abs=0.5)
+    with pytest.raises(mz.ModelError, match="model comes first"):
+        mz.predict(fit, SEEN)
+
+
 def test_a_result_too_large_to_hold_is_refused_at_once():
     def model():
         mz.deterministic("field", mz.sample("x", dist.Normal(0, 1)).expand(1000, 1000))

@@ -203,6 +203,12 @@ def test_a_table_in_capitals_conditions_the_sites_that_it_can_only_mean():
     assert mz.condition(model, xr.Dataset({"T": 7.0}))("T", "t")[1] != 7
 
 
+def test_a_dataframe_conditions_its_columns_by_label():
+    table = pd.DataFrame({"y": [3.0, 1.0], "other": 0.0}, index=[2003, 2001])
+    model = mz.condition(observing([1.0, 2.0, 3.0], None, dims={"year": YEARS}), table)
+    assert score(model) == pytest.approx(2 * stats.norm.logpdf(0))
+
+
 def test_a_site_in_one_branch_can_be_conditioned():
     def model():
         if mz.sample("on", dist.Bernoulli(0.5)):
@@ -258,7 +264,25 @@ def observing(loc, obs, **options):
         (lambda: mz.sample("x", dist.Normal(0, 1), dims={"x": 2}), "both a site and a dimension"),
         (lambda: None, "never calls mz.sample"),
         (observing(0.0, 1.0), "nothing to infer"),
-        (3.0, "A model is a function"),
+        (3.0, "A model is a function, not a float"),
+        (lambda x: x, "missing a required argument: 'x'.*functools.partial"),
+        (mz.condition(lambda x: x, {}), "missing a required argument: 'x'"),
+        (lambda: mz.data("x", np.ones(3)), "mz.data takes no name"),
+        (lambda: mz.data("x", np.ones(3), dims="time"), "mz.data takes no name"),
+        (lambda: mz.deterministic(torch.ones(3), "x"), "takes the site's name first"),
+        (lambda: mz.sample("x", dist.Normal), r"as in dist.Normal\(...\)"),
+        (lambda: mz.sample("x", dist.Normal(0, 1), dims=8), "dims without names"),
+        (lambda: mz.sample("x", dist.Normal(0, 1), dims=(2, 3)), "dims without names"),
+        (lambda: mz.sample("x", dist.Normal(0, 1), dims={"i": 8.0}), "as a whole number"),
+        (lambda: mz.param("x", dist.Normal(0, 1)), "For a prior, use mz.sample"),
+        (lambda: mz.param("x", 1.0, "positive"), "must come from dist.constraints"),
+        (observing(0.0, xr.Dataset({"y": 1.0})), "site 'y'.*Dataset"),
+        (lambda: dist.Truncated(dist.StudentT(3), low=0), "use HalfStudentT"),
+        (
+            lambda: dist.MixtureSameFamily([0.5, 0.5], [dist.Normal(0, 1)] * 2),
+            "takes a Categorical",
+        ),
+        (lambda: mz.sample("x", dist.CorrelatedNormal(0, 1, 1, [0, 1, 1])), "same coordinates"),
     ],
 )
 def test_mistakes_are_named(model, message):
