@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
+from mizzle.assimilation.surface import Surface
 from mizzle.dynamics.base import Dynamics
 from mizzle.errors import SettingsError, listing
 from mizzle.io.roles import role_of
@@ -61,6 +62,12 @@ class Space:
         axes = {role: dim for dim, role in reversed(self.roles.items())}
         self.axes = {role: grid.coords[axes[role]] for role in self.horizontal}
         self.steps = {role: _spacing(axis) for role, axis in self.axes.items()}
+        # Axes that only count the points say nothing of distance, and their latitudes may.
+        surface = None if any(map(_has_units, self.axes.values())) else Surface.of(grid)
+        self.surface = None
+        if surface and {self.roles[dim] for dim in surface.dims} == set(self.horizontal):
+            self.surface, self.on_sphere = surface, True
+            self.steps = {self.roles[dim]: step for dim, step in surface.steps.items()}
         # Each direction's half-width, in the units of its axis.
         self.widths = self._widths(half_width, points)
         self.periods = {
@@ -94,19 +101,26 @@ class Space:
         if half_width is None:
             return dict.fromkeys(self.axes, math.inf)
         if half_width == "auto":
-            steps = {r: self.steps["latitude" if self.on_sphere else r] for r in self.axes}
+            steps = {r: self.steps[self.horizontal[0] if self.on_sphere else r] for r in self.axes}
             return {role: step * points ** (1 / len(steps)) for role, step in steps.items()}
         if not self.axes:
             raise SettingsError("The model's variables have no positions, so no length applies.")
         units = {role: str(axis.attrs.get("units") or "m") for role, axis in self.axes.items()}
-        if not isinstance(half_width, str):
+        if not (is_text := isinstance(half_width, str)):
             half_width = f"{half_width} {'m' if self.on_sphere else units[self.horizontal[0]]}"
-        units |= dict.fromkeys(units.keys() & {"latitude", "longitude"}, "degrees")
+        angles = units.keys() if self.on_sphere else units.keys() & {"latitude", "longitude"}
+        units |= dict.fromkeys(angles, "degrees")
         widths = {role: _in_units(half_width, units[role], "The length") for role in units}
         if all(20 * widths[role] < self.steps[role] for role in widths):
             raise SettingsError(
                 f"The length {half_width} is far below the spacing of the grid. Give its units, "
                 'as in "500 km".'
+            )
+        counted = not self.on_sphere and not any(map(_has_units, self.axes.values()))
+        if is_text and counted and all(widths[r] > 100 * np.ptp(self.axes[r].data) for r in widths):
+            raise SettingsError(
+                f"The length {half_width} is far above the size of the grid, whose axes "
+                f"({listing(self.horizontal_dims)}) have no units. Give it as a number of points."
             )
         return widths
 
@@ -134,8 +148,12 @@ class Space:
             for role in (*self.horizontal, "vertical")
         }
         if self.on_sphere:
-            vectors = unit_vectors(along["latitude"], along["longitude"])
-            columns = list(vectors.T / math.radians(self.widths["latitude"]))
+            vectors = (
+                unit_vectors(along["latitude"], along["longitude"])
+                if self.surface is None
+                else self.surface.nearest([along[self.roles[dim]] for dim in self.surface.dims])
+            )
+            columns = list(vectors.T / math.radians(self.widths[self.horizontal[0]]))
         else:
             columns = [along[role] / self.widths[role] for role in self.horizontal]
             for index, period in enumerate(self.box):
@@ -216,6 +234,10 @@ def _role(dim: str, axis: xr.DataArray) -> str:
     if role == "level" or (role is None and dim.lower() in _LAYER_NAMES):
         return "vertical"
     return role or f"along {dim}"
+
+
+def _has_units(axis: xr.DataArray) -> bool:
+    return str(axis.attrs.get("units") or "1") != "1"
 
 
 def _spacing(axis: xr.DataArray) -> float:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mizzle.assimilation.geometry import Floats, Indices
 from mizzle.assimilation.observed import Observed
+from mizzle.assimilation.surface import Surface, latitude_and_longitude
 from mizzle.assimilation.system import System
 from mizzle.dynamics.base import State, Variable
 from mizzle.dynamics.grid import Grid
@@ -93,6 +94,11 @@ class Instrument:
             names, field, variable = operator.names, operator, None  # type: ignore[assignment]
 
         found = _known_positions(data, grid, dims if on_grid else grid.sizes)
+        surface = Surface.of(grid) if on_grid and set(dims) - found.keys() else None
+        places = latitude_and_longitude(data) if surface and set(surface.dims) <= set(dims) else []
+        if surface and places:
+            # Until the cells that hold them are known, these stand for their places on the axes.
+            found |= dict(zip(surface.dims, places, strict=True))
         if on_grid and (lacking := [dim for dim in dims if dim not in found]):
             raise DataError(
                 f"The observations of {observed.name!r} do not say where they are along "
@@ -117,7 +123,11 @@ class Instrument:
             if set(position.dims) <= set(layout.columns)
         }
         count = layout.shape[1]
-        if on_grid and dims:
+        if surface and places:
+            degrees = [positions[dim] for dim in surface.dims]
+            (entries, weights, inside), nearest = surface.stencil(dims, degrees, positions)
+            positions |= nearest
+        elif on_grid and dims:
             is_wind = observed.operator is None and Frame.of(data.rename(names[0])).is_wind
             entries, weights, inside = stencil(grid, dims, positions, vector=is_wind)
         else:

@@ -10,6 +10,7 @@ import xarray as xr
 from mizzle.assimilation.timing import time_of
 from mizzle.errors import DataError, SettingsError, listing
 from mizzle.io.paths import PathLike, check_writable
+from mizzle.io.roles import role_of
 from mizzle.io.storage import NETCDF_LOCK, reading, replacing
 
 _MEMBER_DIMS = ("member", "realization", "number", "ensemble", "ens")
@@ -22,7 +23,9 @@ def read_members(files: Sequence[Path], variables: Sequence[str] | None) -> xr.D
         with reading(path) as file, xr.open_dataset(file, decode_coords="all") as data:
             if lacking := [name for name in variables or () if name not in data]:
                 raise DataError(f"{path} lacks {listing(lacking)}. It has {listing(data)}.")
-            opened.append((data if variables is None else data[list(variables)]).load())
+            places = [n for n in data if role_of(n, data[n].attrs) in ("latitude", "longitude")]
+            placed = data.set_coords(places)
+            opened.append((placed if variables is None else placed[list(variables)]).load())
     if len(opened) == 1:
         return opened[0]
     for path, data in zip(files, opened, strict=True):

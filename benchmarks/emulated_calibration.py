@@ -1,6 +1,7 @@
 """Posteriors through an emulator, beside the truth and beside direct calibration.
 
-python benchmarks/emulated_calibration.py energy-balance | lorenz | edge | clm5 ENSEMBLES [--cases N]
+python benchmarks/emulated_calibration.py energy-balance | lorenz
+python benchmarks/emulated_calibration.py edge | clm5 ENSEMBLES [--cases N]
 """
 
 import argparse

@@ -117,3 +117,42 @@ def test_an_undeclared_code_for_land_is_no_temperature(members, buoys):
     coded = da.analyse(members.fillna(-9999.0), buoys, **options)["ensemble"]["sst"]
     expected = da.analyse(members, buoys, **options)["ensemble"]["sst"]
     np.testing.assert_allclose(coded, expected.fillna(-9999.0))
+
+
+def turned_grid(members=8):
+    """Members on levels of a grid that is turned 30 degrees and spans the date line."""
+    rng, (j, i) = np.random.default_rng(0), np.mgrid[:9, :12]
+    lat, east = 40 + 0.87 * j + 0.5 * i, 0.87 * i - 0.5 * j
+    coords = {"nav_lat": (("j", "i"), lat), "nav_lon": (("j", "i"), (358 + east) % 360 - 180)}
+    values = rng.normal(size=(members, 1, 1, 1)) + 0.1 * lat + np.array([0, 5])[:, None, None]
+    return xr.Dataset({"t": (("member", "depth", "j", "i"), values)}, {**coords, "depth": [0, 10]})
+
+
+def test_a_grid_with_a_latitude_at_each_point_is_interpolated_and_localised(tmp_path):
+    members = turned_grid()
+    for index in range(8):
+        members.isel(member=index).reset_coords().to_netcdf(tmp_path / f"member_{index}.nc")
+    where = {"lat": [45.2, 10.0], "lon": [-179.3, 0.0], "depth": [4.0, 4.0]}
+    observed = xr.DataArray(
+        [8.0, 8.0], {k: ("station", v) for k, v in where.items()}, "station", "t"
+    )
+    result = da.analyse(tmp_path / "member_*.nc", observed, error=0.3, half_width="150 km")
+    counts = result["observations"].to_dataset().squeeze()
+    assert (counts["used"], counts["outside"]) == (1, 1)
+    expected = members["t"][:, 0, 0, 0].mean() + 0.1 * (45.2 - 40) + 2
+    assert float(counts["innovation_mean"]) == pytest.approx(float(8 - expected), abs=2e-3)
+    moved = abs(result["analysis"]["t"] - members["t"].mean("member")).max("depth") > 1e-9
+    east = ((members["nav_lon"] + 179.3 + 180) % 360 - 180) * np.cos(np.radians(45.2))
+    distance = 111.2 * np.hypot(members["nav_lat"] - 45.2, east)
+    assert moved.data[distance < 220].all() and not moved.data[distance > 380].any()
+
+
+def test_a_length_in_km_is_refused_where_points_are_only_counted():
+    members = turned_grid().reset_coords(drop=True)
+    with pytest.raises(mz.SettingsError, match="no units"):
+        da.analyse(
+            members,
+            members["t"][0].drop_vars("member", errors="ignore"),
+            error=1.0,
+            half_width="150 km",
+        )
