@@ -53,7 +53,7 @@ def for_writing(
     """
     # An input's packing would round the values that were derived from it.
     renamed = storable_names(dataset)
-    dataset = dataset.drop_encoding().rename(renamed)
+    dataset = (dataset.rename(renamed) if renamed else dataset).drop_encoding()
     old_names = {new: old for old, new in renamed.items()}
     bounds = {v.attrs.get("bounds"): name for name, v in dataset.variables.items()}
     attrs = {}
@@ -92,8 +92,9 @@ def for_writing(
 
 
 def restored(dataset: xr.Dataset, changes: Changes) -> xr.Dataset:
-    """`dataset` as it was before `for_writing`, though another program may have cut it down."""
-    dataset = dataset.set_coords([name for name in changes.get("coords", ()) if name in dataset])
+    """Undo `for_writing`, partly in place. Another program may have cut `dataset` down."""
+    if demoted := [name for name in changes.get("coords", ()) if name in dataset]:
+        dataset = dataset.set_coords(demoted)
     if changes.get("in_days") and "time" in dataset.dims:
         dataset["time"] = dataset["time"].variable.copy(data=dataset["time"].values / 365)
     for name, old in changes.get("attrs", {}).items():
@@ -103,7 +104,8 @@ def restored(dataset: xr.Dataset, changes: Changes) -> xr.Dataset:
         if name in dataset and set(dataset[name].dims) == set(dims):
             dataset[name] = dataset.variables[name].transpose(*dims)
     present = {*dataset.variables, *dataset.dims}
-    return dataset.rename({n: old for n, old in changes.get("names", {}).items() if n in present})
+    names = {name: old for name, old in changes.get("names", {}).items() if name in present}
+    return dataset.rename(names) if names else dataset
 
 
 def _change(owner: xr.Dataset | xr.Variable, wanted: Mapping[str, Any]) -> dict[str, Any]:

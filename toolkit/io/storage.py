@@ -34,6 +34,7 @@ __all__ = [
 ]
 
 FORMAT_VERSION = 1
+_DECODERS = ("mask_and_scale", "decode_times", "decode_timedelta", "concat_characters", "decode_coords")
 
 
 def provenance() -> dict[str, str]:
@@ -110,36 +111,29 @@ def load(path: PathLike, *, lazily: bool = False) -> Any:
     path: the file.
     lazily: keep it open, and read values when they are used.
     """
-    import netCDF4
-
-    with reading(path) as file:
-        with netCDF4.Dataset(file) as header:
-            attrs = header.__dict__
-        if (version := attrs.get("mizzle_format", FORMAT_VERSION)) > FORMAT_VERSION:
+    with reading(path) as file, contextlib.ExitStack() as opened:
+        # One by one, since `open_groups` ignores `decode_cf`.
+        raw: Any = dict.fromkeys(_DECODERS, False)
+        stored = xr.open_groups(file, engine="netcdf4", **raw)
+        for group in stored.values():
+            opened.enter_context(group)
+        attrs = stored["/"].attrs
+        if (version := attrs.pop("mizzle_format", FORMAT_VERSION)) > FORMAT_VERSION:
             raise DataError(
                 f"{path} has format version {version}, and this mizzle reads up to "
                 f"{FORMAT_VERSION}. Upgrade mizzle."
             )
-        changes = recorded_changes(attrs)
-        # Read by CF's rules, numbers in "years since 1850" would turn into dates, or fail to.
-        as_dates: Any = {name: False for own in changes.values() for name in own.get("numbers", ())}
-        tree = xr.open_datatree(file, engine="netcdf4", decode_times=as_dates or True)
-        if not lazily:
-            with tree:
-                tree.load()
-    for name in ("mizzle_format", "mizzle_container", CHANGES):
-        tree.attrs.pop(name, None)
-    groups = {
-        name: restored(node.to_dataset(inherit=False), changes.get(name, {}))
-        for name, node in tree.subtree_with_keys
-    }
-    root = groups.pop(".")
-    result = (
-        root
-        if attrs.get("mizzle_container") == "Dataset"
-        else xr.DataTree.from_dict({"/": root, **groups})
-    )
-    result.set_close(tree.close if lazily else None)
+        changes, groups = recorded_changes(attrs), {}
+        attrs.pop(CHANGES, None)
+        container = attrs.pop("mizzle_container", None)
+        for name, group in stored.items():
+            own = changes.get(name[1:] or ".", {})
+            # Read by CF's rules, numbers in "years since 1850" would turn into dates, or fail to.
+            as_dates: Any = dict.fromkeys(own.get("numbers", ()), False) or True
+            decoded = xr.decode_cf(group, decode_times=as_dates)
+            groups[name] = restored(decoded if lazily else decoded.load(), own)
+        result = groups["/"] if container == "Dataset" else xr.DataTree.from_dict(groups)
+        result.set_close(opened.pop_all().close if lazily else None)
     return result
 
 

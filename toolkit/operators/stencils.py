@@ -55,10 +55,14 @@ def combine(parts: Sequence[Stencil], count: int) -> Stencil:
         else Stencil(np.zeros((count, 1), int), np.ones((count, 1)), np.ones(count, bool))
     )
     for part in parts[1:]:
-        shape = (count, whole.indices.shape[1] * part.indices.shape[1])
-        indices = (whole.indices[:, :, None] + part.indices[:, None]).reshape(shape)
-        weights = (whole.weights[:, :, None] * part.weights[:, None]).reshape(shape)
-        whole = Stencil(indices, weights, whole.inside & part.inside)
+        shape = (count, whole.indices.shape[1], part.indices.shape[1])
+        indices, weights = np.empty(shape, np.int64), np.empty(shape)
+        # A column at a time, since NumPy is slow along a short last axis.
+        for i, j in np.ndindex(shape[1:]):
+            np.add(whole.indices[:, i], part.indices[:, j], out=indices[:, i, j])
+            np.multiply(whole.weights[:, i], part.weights[:, j], out=weights[:, i, j])
+        flat = (count, shape[1] * shape[2])
+        whole = Stencil(indices.reshape(flat), weights.reshape(flat), whole.inside & part.inside)
     whole.weights[~whole.inside] = 0
     return whole
 

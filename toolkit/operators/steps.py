@@ -79,10 +79,12 @@ class Matrix:
             matrix = self.weights
             if matrix.shape[0] == 1:
                 matrix.sum_duplicates()  # One row is applied as a dense vector.
-            present = np.bincount(matrix.indices, minlength=matrix.shape[1]) > 0
+            present = np.zeros(matrix.shape[1], bool)
+            present[matrix.indices] = True
             few = present.mean() < (0.5 if matrix.shape[0] > 1 else 1)
-            indices = (present.cumsum() - 1)[matrix.indices] if few else matrix.indices
-            parts = (np.flatnonzero(present), indices, matrix.indptr[:-1])
+            columns, places = np.flatnonzero(present), np.empty(len(present), np.int64)
+            places[columns] = np.arange(len(columns))
+            parts = (columns, places[matrix.indices] if few else matrix.indices, matrix.indptr[:-1])
             used, *rows = (
                 torch.from_numpy(x.astype(np.int64, copy=False)).to(like.device) for x in parts
             )
@@ -130,6 +132,8 @@ class Average:
     mask: Constant | None = None
     scale: Constant | None = None
     valid: Constant | None = None
+    # Whether those three have been worked out.
+    is_bound: bool = False
 
     @property
     def inputs(self) -> Mapping[str, int]:
@@ -138,6 +142,8 @@ class Average:
     def under(self, mask: xr.Variable | None) -> "Average":
         """This step for inputs that have data where `mask` is true."""
         matrix = self.magnitudes or self.matrix
+        if self.is_bound and mask is (self.mask and self.mask.variable):
+            return self
         if mask is None:
             sums = np.asarray(matrix.weights.sum(axis=1)).reshape([*matrix.outputs.values()])
             cover = xr.Variable(tuple(matrix.outputs), sums)
@@ -155,6 +161,7 @@ class Average:
             mask=None if mask is None else Constant(mask),
             scale=None if whole else Constant(scale),
             valid=None if valid is None else Constant(valid),
+            is_bound=True,
         )
 
     def apply(self, x: Field) -> Field:

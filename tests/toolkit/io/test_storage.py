@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 
@@ -170,3 +171,21 @@ def test_a_time_and_its_bounds_count_from_one_date(tmp_path):
     with netCDF4.Dataset(tmp_path / "data.nc") as file:
         assert (file["time"][:] == file["edges"][:, 1]).all()
     xr.testing.assert_identical(mz.load(tmp_path / "data.nc").drop_attrs(deep=False), dataset)
+
+
+def test_every_kind_of_value_comes_back_in_every_group(tmp_path):
+    values = {
+        "flag": [True, False],
+        "lead": np.array([1, 2], "timedelta64[h]").astype("timedelta64[ns]"),
+        "text": ["é", "two words"],
+        "count": np.array([1, 2], np.int16),
+        "gap": np.array([np.nan, 1], np.float32),
+    }
+    own = xr.Dataset({name: ("site", value) for name, value in values.items()})
+    root = xr.Dataset(coords={"site": ["a", "b"], "height": ("site", [1.0, 2])})
+    tree = xr.DataTree.from_dict({"/": root, "a": own, "a/b": own.chunk()})
+    mz.save(tree, tmp_path / "tree.nc")
+    for lazily in (False, True):
+        with mz.load(tmp_path / "tree.nc", lazily=lazily) as loaded:
+            xr.testing.assert_equal(pickle.loads(pickle.dumps(loaded)), tree)
+            assert all(loaded["a"][name].dtype == own[name].dtype for name in ("flag", "count"))

@@ -55,7 +55,7 @@ class Body:
         texts, dates = {}, []
         for index, (name, kind) in enumerate(zip(self.names, self.layout.kinds, strict=False)):
             if _IDENTIFIER.fullmatch(name):
-                texts[index] = object
+                texts[index] = str
             elif kind == "date" and not (options.date_format or options.calendar):
                 seen = (row[index] for row in self.layout.sample[:20] if index < len(row))
                 dates += [index] if all(map(_ISO.fullmatch, seen)) else []
@@ -157,7 +157,11 @@ class Body:
         if column.dtype.kind in "fiubM":
             return column
         kind, where = self._kind(column, index, options.date_format), self._where(index)
-        codes = pd.factorize(column.to_numpy(object))[0]
+        if kind == "text" and column.dtype == "str":
+            labels = pd.Series(list(set(np.asarray(column).tolist())), dtype=str).dropna()
+            if self._texts(labels, index).equals(labels):
+                return column
+        codes = pd.factorize(np.asarray(column, object))[0]
         distinct = column[np.diff(np.maximum.accumulate(codes), prepend=-1) > 0]
         values = self._texts(distinct, index)
         if kind == "number":
@@ -185,7 +189,7 @@ class Body:
         if _IDENTIFIER.fullmatch(name):
             return "text"
         spread = column.iloc[:: max(len(column) // _CELLS_FOR_THE_KIND, 1)]
-        if spread.hasnans:
+        if spread.count() < len(spread) / 2:
             column = column.dropna()
             spread = column.iloc[:: max(len(column) // _CELLS_FOR_THE_KIND, 1)]
         sample = self._texts(spread, index).tolist()
