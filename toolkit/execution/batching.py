@@ -58,6 +58,8 @@ class Executor:
     cheap: bool = False
     cost: Cost = Cost(0, 0)  # noqa: RUF009
     workers: Workers | None = None
+    # In the mode "guarded", the torch functions that need the guard.
+    mended: frozenset[str] | None = None
 
     @classmethod
     def plan(
@@ -91,10 +93,10 @@ class Executor:
                 for size in (live, 2 * guard.graph_bytes)
             )
             cheap = guard.operations < _CHEAP_OPERATIONS and guard.total_bytes < _CHEAP_BYTES
-            idle = mode == "guarded" and not guard.changed_something
+            mended = frozenset(guard.mended) if mode == "guarded" else None
             cost = Cost(guard.operations, guard.total_bytes)
-            mode = "plain" if idle else mode
-            return cls(placement, mode, block, gradient_block, cheap=cheap, cost=cost)
+            mode = "plain" if mended == set() else mode
+            return cls(placement, mode, block, gradient_block, None, cheap, cost, mended=mended)
         return executor
 
     def once(self, function: OneDraw, row: Rows) -> Rows:
@@ -112,7 +114,7 @@ class Executor:
             if self.mode == "buffered":
                 # Inside another vmap, new tensors need room for that batch too.
                 zero = sum((v.new_zeros(count, dtype=zero.dtype) for v in inputs.values()), zero)
-            guard = None if self.mode == "plain" else _guard(self.mode, self.placement)
+            guard = None if self.mode == "plain" else _guard(self.mode, self.placement, self.mended)
             try:
                 with self.placement.active():
                     return _vectorised(function, inputs, zero, guard)
@@ -212,8 +214,8 @@ def _task(function: _Block, limit: int, part: tuple[Rows, int]) -> Rows:
         return _in_blocks(function, *part, limit)
 
 
-def _guard(mode: Mode, placement: Placement) -> Guard:
-    return Guard(placement, lenient=mode != "guarded", buffered=mode == "buffered")
+def _guard(mode: Mode, placement: Placement, only: frozenset[str] | None = None) -> Guard:
+    return Guard(placement, lenient=mode != "guarded", buffered=mode == "buffered", only=only)
 
 
 def _vectorised(function: OneDraw, inputs: Rows, zero: Tensor, guard: Guard | None) -> Rows:

@@ -62,14 +62,25 @@ class LeftTorch(GradientError):
 
 
 class Guard(TorchFunctionMode):
-    """With `lenient`, draws mix with NumPy arrays. With `buffered`, they fit into new tensors."""
+    """With `lenient`, draws mix with NumPy arrays. With `buffered`, they fit into new tensors.
 
-    def __init__(self, placement: Placement, *, lenient: bool, buffered: bool = False) -> None:
+    Given `only`, the names that an earlier guard `mended`, it lets all other calls through.
+    """
+
+    def __init__(
+        self,
+        placement: Placement,
+        *,
+        lenient: bool,
+        buffered: bool = False,
+        only: frozenset[str] | None = None,
+    ) -> None:
         super().__init__()
-        self.placement, self.lenient, self.buffered = placement, lenient, buffered
+        self.placement, self.lenient, self.buffered, self.only = placement, lenient, buffered, only
+        self.mended: set[str] = set()
         # A zero for each draw of the batch. Adding it gives a new tensor room for them all.
         self.zero: Tensor | None = None
-        self.changed_something = self.branched = False
+        self._changed = self.branched = False
         self.operations = self.total_bytes = self.largest_bytes = 0
         # The bytes of each stretch that a gradient recomputes and does not keep.
         self.transient_bytes = [0]
@@ -78,6 +89,9 @@ class Guard(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name = getattr(func, "__name__", "")
+        if self.only is not None and name not in self.only:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        self._changed = False
         if name == "__get__":
             result = func(*args)
         elif func in _NEEDS_ONE_DRAW:
@@ -90,6 +104,8 @@ class Guard(TorchFunctionMode):
             result = self._create(func, args, kwargs or {})
         else:
             result = self._call(func, name, args, kwargs or {})
+        if self._changed:
+            self.mended.add(name)
         if self.buffered and self.zero is not None and func in _BUFFERS:
             result = result + self.zero.to(result.dtype)
         for output in result if isinstance(result, tuple) else (result,):
@@ -99,16 +115,16 @@ class Guard(TorchFunctionMode):
 
     def _create(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         if func in _FROM_DATA and args and holds_tensor(args[0]):
-            self.changed_something = True
+            self._changed = True
             value = args[0]
             copy: Tensor = self._place(value) if isinstance(value, Tensor) else self._stack(value)
             return copy.clone()
         if func is torch.full and len(args) > 1 and isinstance(args[1], Tensor):
-            self.changed_something = True
+            self._changed = True
             return torch.clone(self._place(args[1]).expand(args[0]))
         result: Tensor = func(*args, **kwargs)
         if self._is_misplaced(result):
-            self.changed_something = True
+            self._changed = True
             dtype = self.placement.dtype if result.is_floating_point() else result.dtype
             result = func(*args, **{**kwargs, "dtype": dtype, "device": self.placement.device})
         return result
@@ -124,12 +140,12 @@ class Guard(TorchFunctionMode):
         if func in _CASTS:
             return func(*args, **kwargs)
         if func in _NEVER_RAISING:
-            self.changed_something = True
+            self._changed = True
             func = _NEVER_RAISING[func]
         if name in ("__getitem__", "__setitem__"):
             args = (args[0], self._as_index(args[1]), *args[2:])
         elif func is torch.where and isinstance(args[0], Tensor) and args[0].is_floating_point():
-            self.changed_something = True
+            self._changed = True
             args = (args[0] != 0, *args[1:])
         in_place = name == "__setitem__" or (name.startswith("__i") and name != "__invert__")
         kept = int(in_place or (name.endswith("_") and not name.endswith("__")))
@@ -137,7 +153,7 @@ class Guard(TorchFunctionMode):
         result = func(*args, **kwargs)
         if not kept and isinstance(result, Tensor) and self._is_misplaced(result):
             # Whole numbers times a Python float come out in torch's default dtype.
-            self.changed_something = True
+            self._changed = True
             whole = [isinstance(arg, Tensor) and arg.dtype != torch.bool for arg in args]
             promoted = (self._promote(a) if w else a for a, w in zip(args, whole, strict=True))
             result = self._promote(func(*promoted, **kwargs))
@@ -148,10 +164,10 @@ class Guard(TorchFunctionMode):
         if isinstance(index, tuple):
             return tuple(map(self._as_index, index))
         if isinstance(index, xr.DataArray | pd.Series):
-            self.changed_something = True
+            self._changed = True
             index = torch.from_numpy(np.array(index)).to(self.placement.device)
         if isinstance(index, Tensor) and index.is_floating_point():
-            self.changed_something = True
+            self._changed = True
             return index.round().long()
         return index
 
@@ -164,10 +180,10 @@ class Guard(TorchFunctionMode):
 
     def _place(self, value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind == "f":
-            self.changed_something = True
+            self._changed = True
             return as_tensor(value, self.placement)
         if isinstance(value, Tensor) and self._is_misplaced(value):
-            self.changed_something = True
+            self._changed = True
             floating = value.is_floating_point()
             return self._promote(value) if floating else value.to(self.placement.device)
         if type(value) in (list, tuple):

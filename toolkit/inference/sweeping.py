@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import xarray as xr
 
-from mizzle.errors import DataError, ModelError, SettingsError, listing
+from mizzle.errors import DataError, ModelError, listing
 from mizzle.execution.checkpoints import CheckpointLike, Journal
 from mizzle.execution.digest import digest
 from mizzle.execution.driver import drive
@@ -23,6 +23,7 @@ from mizzle.inference.fitting import infer, settings_as_json, warn_of_problems
 from mizzle.inference.gathering import Gathered, Piece
 from mizzle.inference.items import Data, Items, Job
 from mizzle.io.storage import provenance
+from mizzle.settings import whole_number
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -56,11 +57,12 @@ def sweep(
     data are all missing, is NaN, and the rest go on.
     """
     items = Items.of(data, dim)
-    if not isinstance(kept_draws, int) or kept_draws < 1:
-        raise SettingsError(f"kept_draws must be a positive whole number, not {kept_draws!r}.")
+    kept_draws = whole_number("kept_draws", kept_draws)
     chosen, placement = parse_method(method, settings), Placement.parse(dtype, device)
     journal, workers = Journal(checkpoint, seed), Workers(client)
-    fit = partial(infer, method=chosen, device=device, dtype=dtype, progress=False)
+    fit = partial(
+        infer, method=chosen, device=device, dtype=dtype, predictive=False, progress=False
+    )
     loop = _Loop(items, Job(job, fit, kept_draws, journal.key, items.varying), workers)
 
     def identify() -> dict[str, Any]:
