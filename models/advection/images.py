@@ -15,6 +15,8 @@ from mizzle.models.advection.filters import blur, fill_gaps, halve, laplacian, t
 from mizzle.models.advection.frames import Frames
 
 _FEWEST_FRAMES_FOR_FIXED_FEATURES = 4
+# A rise that correlates this well with the frame is growth.
+_LIKE_GROWTH = 0.95
 
 
 class Level(NamedTuple):
@@ -60,11 +62,17 @@ def standardise(frames: Frames, most_pixels: int) -> tuple[Tensor, int]:
 
 
 def _accumulates(values: NDArray[np.float64]) -> bool:
-    """Whether the frames rise in every interval and, but for rounding, never fall."""
+    """Whether the frames never fall but for rounding, and rise unlike a pattern that grows."""
     changes = (later - earlier for earlier, later in pairwise(values))
-    return len(values) > 2 and all(
-        np.fmin.reduce(change, None) > -1e-3 * np.fmax.reduce(change, None) for change in changes
+    if len(values) < 3 or any(
+        np.fmin.reduce(change, None) < -1e-3 * np.fmax.reduce(change, None) for change in changes
+    ):
+        return False
+    middle = values[len(values) // 2]
+    total, rise = (
+        torch.from_numpy(np.nan_to_num(x).ravel()) for x in (middle, values[-1] - middle)
     )
+    return bool(torch.corrcoef(torch.stack([total, rise]))[0, 1] < _LIKE_GROWTH)
 
 
 def _coarsened(frame: NDArray[Any], filled: NDArray[np.bool_], factor: int) -> NDArray[np.float64]:

@@ -100,7 +100,7 @@ class ProgramSimulator(OutsideSimulator):
             module = self.command[self.command.index("-m") + 1]
             named |= {*module.split("."), "__main__.py", f"{module.rpartition('.')[2]}.py"}
             own += filter(None, [module_file(module.partition(".")[0])])
-        return digest(words), Clues(named, set(own), self._in_run)
+        return digest(words), Clues(named, {*own, own[0].resolve()}, self._in_run)
 
     @contextlib.contextmanager
     def _launcher(self, groups: ProcessGroups) -> Iterator[Launch]:

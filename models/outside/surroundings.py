@@ -25,20 +25,10 @@ _SYSTEM = re.compile(r"(/usr)?/(s?bin|lib(64)?|libexec|share|include|etc|System)
 _PYTHON = (*LIBRARIES, f"{Path(sys.executable).parent}/")
 _NO_FILES = ("/dev/", "/proc/", "/sys/")
 _MOST_NEARBY, _LARGEST_TEXT = 2000, 2**20
-_CODE = {".py", ".sh", ".r", ".jl", ".m", ".so", ".dylib"}
-_SETTINGS = {
-    ".nml",
-    ".in",
-    ".inp",
-    ".txt",
-    ".json",
-    ".yaml",
-    ".yml",
-    ".toml",
-    ".ini",
-    ".cfg",
-    ".xml",
-}
+_CODE = re.compile(r"\.(py|sh|r|jl|m|so|dylib)", re.IGNORECASE)
+_SETTINGS = re.compile(r"\.(nml|inp?|txt|json|ya?ml|toml|ini|cfg|xml)", re.IGNORECASE)
+# These name half the machine, and nothing of the simulator's.
+_LAUNCHER = re.compile(r"python[\d.]*|Rscript|julia|mpirun|mpiexec.*|orterun|srun")
 _COMMENT = re.compile(r"^[ \t]*[#!].*", re.MULTILINE)
 _IMPORT = re.compile(r"^[ \t]*(?:from|import)\b(?:[^\n(]*\([^)]*\)|.*)", re.MULTILINE)
 
@@ -73,20 +63,22 @@ class Surroundings:
             for path in found:
                 if is_file := _is_readable(path):
                     files.add(path)
+                    if _LAUNCHER.fullmatch(path.name):
+                        continue
                     words |= _words_of(path) if path in clues.paths or _may_name(path) else set()
                 folder = path.parent if is_file else path
-                if not (folder in folders or _is_installed(folder) or _is_shared(folder)):
+                if not (folder in folders or _is_installed(folder)):
                     folders[folder] = _listing(folder)
             for name in words & os.environ.keys() - {"PATH"}:
                 words |= words_in(os.environ[name].replace(os.pathsep, "\n"))
             meant = {Path(os.path.normpath(p)) for p in _meant(words - clues.ignored, folders)}
-            found = {path for path in meant - seen if _counts(path, runs)}
+            found = {path for path in meant - seen if _counts(path, runs) and not _is_shared(path)}
         files |= set(_on_search_paths(words))
         return cls(files, set(folders), words & os.environ.keys(), runs)
 
     def nearby(self) -> Iterator[Path]:
         """The files in those folders and under them, the nearest first, up to a limit."""
-        folders = sorted(self.folders)
+        folders = sorted(folder for folder in self.folders if not _is_shared(folder))
 
         def entries() -> Iterator[os.DirEntry[str]]:
             for folder in folders:
@@ -186,11 +178,11 @@ def _top_folders() -> set[str]:
 
 
 def _is_code(path: Path) -> bool:
-    return path.suffix.lower() in _CODE or os.access(path, os.X_OK)
+    return bool(_CODE.fullmatch(path.suffix)) or os.access(path, os.X_OK)
 
 
 def _may_name(path: Path) -> bool:
-    return _is_code(path) or path.suffix.lower() in _SETTINGS
+    return _is_code(path) or bool(_SETTINGS.fullmatch(path.suffix))
 
 
 def _is_installed(path: Path) -> bool:
@@ -198,6 +190,7 @@ def _is_installed(path: Path) -> bool:
 
 
 def _is_shared(folder: Path) -> bool:
+    """Whether everything keeps files there, so that only those that are named can count."""
     return str(folder) in ("/", "/tmp", tempfile.gettempdir())
 
 

@@ -41,7 +41,8 @@ class _Survey:
     @cached_property
     def marks(self) -> dict[str, str]:
         """Of every file, named or not, and of each environment variable that is named."""
-        marks = {f"${name}": digest(os.environ[name]) for name in self._found.variables}
+        # Too short to give a password away.
+        marks = {f"${name}": digest(os.environ[name])[:4] for name in self._found.variables}
         for path in (*self._found.nearby(), *self._found.files):
             with contextlib.suppress(OSError):
                 if not _is_our_log(path):

@@ -169,6 +169,13 @@ def test_noise_in_a_long_sequence_does_not_pass_for_diffusion():
     assert (table["mean"].abs() < 2.2 * table["sd"]).all()
 
 
+def test_cloud_that_grows_at_rest_is_no_running_total():
+    frames = make_cloud_sequence(
+        0, 0, variability=0, growth=2e-4, noise=0, size=48, frames=5, seed=0
+    )
+    np.testing.assert_allclose(tracked(frames), 0, atol=0.1)
+
+
 def test_uneven_time_steps():
     steps = (120.0, 600.0, 300.0, 900.0)
     pixels = (tracked(sequence(steps=steps)) - WIND) * np.array(steps)[:, None] / 1000

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import netCDF4
@@ -69,6 +70,12 @@ def follows(make, write):
 def test_a_file_that_a_script_opens(far, text, file):
     Path("paths.txt").write_text(f"{far}/gain.dat")
     follows(script(text.format(far=far)), lambda b: Path(file.format(far=far)).write_text(f"{b}\n"))
+
+
+def test_a_project_in_the_temporary_folder_itself(far, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
+    make = script('b=$(cat "$(dirname "$0")/gain.dat")')
+    follows(make, lambda b: Path("gain.dat").write_text(f"{b}\n"))
 
 
 def test_an_environment_variable_that_a_script_reads(far, monkeypatch):
