@@ -79,7 +79,7 @@ def measure(case, scale, options):
         if options.profile and "python" in found:
             with cProfile.Profile() as profile:
                 job.python()
-            pstats.Stats(profile, stream=sys.stderr).sort_stats("cumulative").print_stats(45)
+            pstats.Stats(profile, stream=sys.stderr).sort_stats("cumulative").print_stats(60)
     if job and job.command and "command" in options.ways:
         with attempt("command"):
             words = shlex.split(job.command)
