@@ -75,7 +75,8 @@ class Distribution:
 
     @property
     def _torch_class(self) -> Any:
-        return _namesake(type(self))
+        kind: type = type(self)
+        return _namesake(kind)
 
     @cached_property
     def _torch(self) -> Any:
@@ -91,7 +92,7 @@ class Distribution:
     def support(self) -> Constraint:
         """The values that a draw can take."""
         support = getattr(self._torch_class, "support", constraints.real)
-        return self._torch.support if constraints.is_dependent(support) else support  # type: ignore[no-any-return]
+        return self._torch.support if constraints.is_dependent(support) else support
 
     @property
     def is_discrete(self) -> bool:

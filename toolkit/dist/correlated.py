@@ -18,6 +18,7 @@ from torch.distributions.constraints import Constraint
 from torch.nn.functional import pad
 
 from mizzle.dist.base import Distribution, Shape
+from mizzle.dist.constants import remembered
 from mizzle.dist.continuous import Normal
 from mizzle.dist.missing import Missing
 from mizzle.dist.noise import Noise
@@ -103,6 +104,11 @@ class CorrelatedNormal(Distribution):
 
     def _conditionals(self, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each place: its neighbours, their weights in its mean, and the deviation left."""
+        shape = [self.parameters[name] for name in ("length", "nugget") if name in self._given]
+        label = ("neighbours", self.smoothness, self.neighbours)
+        return remembered(label, lambda: self._condition(places), places, *shape)
+
+    def _condition(self, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         places = places.reshape(len(places), -1)
         values = as_floats(places.cpu())
         found = _neighbourhoods(

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from mizzle.dist.base import Distribution, Shape, exactly_one
+from mizzle.dist.constants import remembered, whiten
 from mizzle.dist.continuous import HALF_LOG_2PI
 from mizzle.dist.missing import Missing
 from mizzle.dist.noise import Noise
 from mizzle.errors import ModelError
-from mizzle.execution.linalg import cholesky, log_diagonal, solve_lower
+from mizzle.execution.linalg import cholesky, log_diagonal
 from mizzle.execution.tensors import Value, as_tensor
 
 
@@ -58,32 +59,27 @@ class MultivariateNormal(Distribution):
         name, matrix = self._matrix
         if name == "scale_tril":
             return matrix
-        if name == "covariance_matrix":
-            return cholesky(matrix)
-        inverse = cholesky(matrix.flip(-2, -1)).flip(-2, -1).mT
-        identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
-        return torch.linalg.solve_triangular(inverse, identity, upper=False)  # type: ignore[no-any-return]
+        factorise = cholesky if name == "covariance_matrix" else _root_of_inverse
+        return remembered(name, lambda: factorise(matrix), matrix)
 
     @property
     def covariance_matrix(self) -> Tensor:
         name, matrix = self._matrix
-        return matrix if name == "covariance_matrix" else self.scale_tril @ self.scale_tril.mT
+        if name == "covariance_matrix":
+            return matrix
+        return remembered("square", lambda: self.scale_tril @ self.scale_tril.mT, self.scale_tril)
 
     def parameter_checks(self) -> Iterator[tuple[str, Tensor]]:
         name, matrix = self._matrix
-        matrix = matrix.detach()
-        if name == "scale_tril":
-            shaped = matrix.triu(1) == 0
-        else:
-            spread = matrix.diagonal(0, -2, -1).sqrt()
-            shaped = (matrix - matrix.mT).abs() <= 1e-4 * spread[..., None] * spread[..., None, :]
-        yield name, shaped.flatten(-2).all(-1) & (self.scale_tril.diagonal(0, -2, -1) > 0).all(-1)
+        check = _is_lower if name == "scale_tril" else _is_symmetric
+        shaped = remembered(check.__name__, lambda: check(matrix.detach()), matrix)
+        yield name, shaped & (self.scale_tril.diagonal(0, -2, -1) > 0).all(-1)
 
     def _draw(self, noise: Noise) -> Tensor:
         return torch.einsum("...ij,...j->...i", self.scale_tril, noise.normal()).add(self.loc)
 
     def _log_prob(self, value: Tensor) -> Tensor:
-        standard = solve_lower(self.scale_tril, value - self.loc)
+        standard = whiten(self.scale_tril, value - self.loc)
         log_normaliser = log_diagonal(self.scale_tril) + value.shape[-1] * HALF_LOG_2PI
         return -0.5 * standard.square().sum(-1) - log_normaliser
 
@@ -95,6 +91,22 @@ class MultivariateNormal(Distribution):
         gaps = mask[..., None] | mask[..., None, :]
         covariance = torch.where(gaps, torch.diag_embed(mask), self.covariance_matrix)
         return MultivariateNormal(torch.where(mask, 0.0, self.loc), covariance)
+
+
+def _root_of_inverse(precision: Tensor) -> Tensor:
+    inverse = cholesky(precision.flip(-2, -1)).flip(-2, -1).mT
+    identity = torch.eye(precision.shape[-1], dtype=precision.dtype, device=precision.device)
+    return torch.linalg.solve_triangular(inverse, identity, upper=False)  # type: ignore[no-any-return]
+
+
+def _is_lower(matrix: Tensor) -> Tensor:
+    return (matrix.triu(1) == 0).flatten(-2).all(-1)
+
+
+def _is_symmetric(matrix: Tensor) -> Tensor:
+    spread = matrix.diagonal(0, -2, -1).sqrt()
+    close = (matrix - matrix.mT).abs() <= 1e-4 * spread[..., None] * spread[..., None, :]
+    return close.flatten(-2).all(-1)
 
 
 class LowRankMultivariateNormal(Distribution):
@@ -126,7 +138,7 @@ class LowRankMultivariateNormal(Distribution):
         factor = self.cov_factor / spread[..., None]
         identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
         inner = cholesky(factor.mT @ factor + identity)
-        explained = solve_lower(inner, torch.einsum("...ij,...i->...j", factor, standard))
+        explained = whiten(inner, torch.einsum("...ij,...i->...j", factor, standard))
         distance: Tensor = standard.square().sum(-1) - explained.square().sum(-1)
         log_normaliser: Tensor = (spread.log() + HALF_LOG_2PI).sum(-1) + log_diagonal(inner)
         return -0.5 * distance - log_normaliser

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from mizzle.dist.base import Distribution
+from mizzle.dist.constants import whiten
 from mizzle.dist.continuous import Cauchy, Laplace, Normal, StudentT
 from mizzle.dist.multivariate import MultivariateNormal
 from mizzle.dist.positive import LogNormal
-from mizzle.execution.linalg import log_diagonal, solve_lower
+from mizzle.execution.linalg import log_diagonal
 
 
 def may_be_nested(distribution: Distribution | None) -> bool:
@@ -41,5 +42,5 @@ def from_standard(distribution: Distribution, standard: Tensor) -> tuple[Tensor,
 def to_standard(distribution: Distribution, value: Tensor) -> Tensor:
     offset = (value.log() if isinstance(distribution, LogNormal) else value) - distribution.loc
     if isinstance(distribution, MultivariateNormal):
-        return solve_lower(distribution.scale_tril, offset)
+        return whiten(distribution.scale_tril, offset)
     return torch.div(offset, distribution.scale)

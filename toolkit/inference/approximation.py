@@ -18,8 +18,9 @@ from mizzle.inference.weighting import Gaussian, systematic_resample, weight_ess
 from mizzle.program.density import Density
 
 _TOLERATED_FAILURES = 0.01
-# What weighted draws must be worth, as a share of their number; and a share that leaves no doubt.
-_LEAST_WORTH, _AMPLE_WORTH = 0.1, 0.9
+# What weighted draws must be worth, as a share of their number. Above the second share no chains
+# are run from them, and above the third the weights could not move them far either.
+_LEAST_WORTH, _GOOD_WORTH, _AMPLE_WORTH = 0.1, 0.75, 0.9
 _OVERSAMPLING = 4
 _FREEDOM = 1.5
 # Besides noise, how far a centre may be off in deviations, and how far the log of a width.
@@ -34,6 +35,11 @@ def gaussian_draws(
     """For `approximate_draws`."""
     points, log_gaussian = gaussian.draw(count, key.generator(gaussian.mean.device))
     return density.values(points, key), density.log_density(points) - log_gaussian
+
+
+def fits_well(density: Density, gaussian: Gaussian, key: Key) -> bool:
+    points, log_gaussian = gaussian.draw(_PROBES, key.child("fit").generator(gaussian.mean.device))
+    return weight_ess(density.log_density(points) - log_gaussian) > _LEAST_WORTH * _PROBES
 
 
 def approximate_draws(
@@ -84,7 +90,7 @@ def probed(density: Density, outcome: Outcome, key: Key) -> list[str]:
 
     Weights see only where the draws go. Chains also find their way into the neck of a funnel.
     """
-    if outcome.problems or outcome.diagnostics["worth"] >= _AMPLE_WORTH:
+    if outcome.problems or outcome.diagnostics["worth"] >= _GOOD_WORTH:
         return []
     density, generator = density.uncounted(), key.child("probe").generator(density.placement.device)
     before = density.locate(outcome.values)

@@ -14,7 +14,7 @@ _LEAST_CURVATURE = 1e-2
 def resolution(density: Density, points: Tensor) -> Tensor:
     """The least change in each coordinate that rounding leaves fairly exact."""
     size = points.abs() + (density.centre / density.spread).abs()
-    return torch.finfo(points.dtype).eps ** 0.85 * size
+    return size.mul(torch.finfo(points.dtype).eps ** 0.85)
 
 
 def derivatives(density: Density, points: Tensor, widths: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,10 +17,11 @@ from mizzle.inference.weighting import systematic_resample, weight_ess
 from mizzle.program.density import Density
 
 _MAX_COMPONENTS = 16
+# What weighted draws about a peak must be worth, as a share of their number, to be a start.
 _LEAST_WORTH = 0.4
 # A run with less than this share of the average run's weight is lost.
 _LOST = 0.25
-# Leaps that are accepted less often than this call for a richer mixture.
+# Leaps that are accepted less often, from anywhere or when stranded, call for a richer mixture.
 GOOD_LEAP_RATE, _GOOD_ESCAPE_RATE = 0.45, 0.1
 # The share of the particles that count as stranded: those that the mixture reaches least.
 _STRANDED = 0.01
@@ -162,7 +163,8 @@ class Population:
             float((accepted & k).sum() / k.sum().clamp(min=1)) for k in (leaps, ~leaps)
         )
         edge = ratio.flatten().kthvalue(math.ceil((1 - _STRANDED) * ratio.numel())).values
-        escape_rate = float((new_ratio[leaps] - edge).clamp(max=0).exp().nanmean())
+        escapes = (new_ratio - edge).clamp(max=0).exp().nan_to_num(0.0)
+        escape_rate = float((escapes * leaps).sum() / leaps.sum().clamp(min=1))
         poor = leap_rate < GOOD_LEAP_RATE or escape_rate < _GOOD_ESCAPE_RATE
         due = poor and self.components == self.mixture.means.shape[1]
         return replace(
@@ -181,7 +183,7 @@ class Population:
         """For each run, the optimal bridge estimate of Meng and Wong (1996), from the last move.
 
         Unlike the product of the tempering weights, it does not care whether the particles kept
-        up with the temperature on the way.
+        up with the temperature on the way. A run in which no leap came near has no estimate.
         """
         assert self.ratios is not None
         at_particles, at_leaps = (ratio.double() for ratio in self.ratios)
@@ -191,7 +193,7 @@ class Population:
             toward = torch.sigmoid(at_leaps - estimate + odds).nansum(1, keepdim=True)
             away = torch.sigmoid(estimate - at_particles - odds).sum(1, keepdim=True)
             estimate = estimate + torch.log(toward / away)
-        return estimate[:, 0]
+        return estimate[estimate.isfinite()]
 
 
 def _halves(per_particle: Tensor) -> Tensor:

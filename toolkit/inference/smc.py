@@ -1,8 +1,8 @@
 """Sequential Monte Carlo, from the prior to the posterior by adaptive tempering.
 
-Several runs go side by side. They share their temperatures but never a particle, so the spread
-between them measures the Monte Carlo error. That spread cannot show a lag behind the temperature
-that all runs share, so at the end the particles move on until they have stopped drifting.
+Several runs go side by side. They share their temperatures, but particles only with a run that is
+lost, so the spread between them measures the Monte Carlo error. That spread cannot show a lag
+behind the temperature that all share, so at the end the particles move until they stop drifting.
 """
 
 import math
@@ -202,7 +202,7 @@ class SMC(Method):
         if density.proper:
             evidence = state.population.log_evidence()
             diagnostics["log_evidence"] = float(evidence.mean())
-            diagnostics["log_evidence_error"] = float(evidence.std() / self.runs**0.5)
+            diagnostics["log_evidence_error"] = float(evidence.std() / len(evidence) ** 0.5)
         points = torch.cat([kept.points for kept in state.kept], 1)
         stats = {"lp": torch.cat([kept.log_prior + kept.log_likelihood for kept in state.kept], 1)}
         values = density.values(points.flatten(0, 1), key)

@@ -17,7 +17,7 @@ from mizzle.errors import ModelError, SettingsError
 from mizzle.execution.driver import drive
 from mizzle.execution.progress import Progress, Status
 from mizzle.execution.random import Key
-from mizzle.inference.approximation import approximate_draws, probed, reweighted
+from mizzle.inference.approximation import approximate_draws, fits_well, probed, reweighted
 from mizzle.inference.engine import Method, Outcome
 from mizzle.inference.guides import Estimate, GaussianGuide, Guide, Params
 from mizzle.inference.search import best_draws, find_start, missed_peaks
@@ -85,7 +85,7 @@ class SVI(Method):
     needs_gradient: ClassVar[bool] = True
 
     # A function like the model, or a Gaussian in the unbounded coordinates. "auto" is full rank up
-    # to 100 unknowns, with its draws corrected by importance resampling where the weights allow.
+    # to 100 unknowns, or 512 if nearly Gaussian, and is reweighted where the weights allow.
     guide: Literal["auto", "mean_field", "full_rank"] | Callable[[], Any] = "auto"
     # Draws from the guide at each step.
     particles: int = Field(default=128, ge=2, le=2**20)
@@ -169,15 +169,18 @@ class SVI(Method):
             best_draws(density, key.child("start"))
             return written, 0.5, []
         size = density.size
-        full_rank = self.guide == "full_rank" or (
-            self.guide == "auto" and size <= _FULL_RANK_BY_DEFAULT
-        )
+        full_rank = self.guide == "full_rank"
         if full_rank and size > MAX_FULL_RANK_SIZE:
             raise SettingsError(
                 f"A full-rank guide takes at most {MAX_FULL_RANK_SIZE:,} unknowns, and the model "
                 f"has {size:,}. Use guide='mean_field'."
             )
         start = find_start(density, key.child("start"), progress)
+        if self.guide == "auto":
+            # A large factor takes thousands of steps to learn, unless it starts nearly right.
+            full_rank = size <= _FULL_RANK_BY_DEFAULT or any(
+                fits_well(density, peak.gaussian, key) for peak in start.peaks[:1]
+            )
         # A factor with more rows than there are particles is estimated too roughly for long steps.
         rate = min(0.5, self.particles / (4 * size)) if full_rank else 0.5
         return (

@@ -1,17 +1,21 @@
 """`mz.summary`: a fit as a table."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
+from numpy.typing import NDArray
 
 from mizzle.errors import DataError, SettingsError, choices
 from mizzle.inference.diagnostics import chain_diagnostics, ess_between_runs
 from mizzle.inference.fitting import warn_of_problems
 from mizzle.program.results import require_fit
+
+_BLOCK_VALUES = 2**20
 
 
 def summary(
@@ -32,12 +36,32 @@ def summary(
         if name not in posterior.data_vars:
             raise DataError(f"The posterior has no variable {name!r}. {choices(name, posterior)}")
     warn_of_problems(fit)
-    return pd.concat([_describe(posterior[name], fit, interval) for name in names])
+    arrays = [posterior[name].transpose("chain", "draw", ...) for name in names]
+    table = pd.concat([_describe(draws, fit, interval) for draws in _blocks(arrays)])
+    labels = [_labels(array) for array in arrays]
+    table.index = pd.Index(itertools.chain.from_iterable(labels))
+    units = [array.attrs.get("units", "") for array in arrays]
+    return table.assign(units=np.repeat(units, list(map(len, labels))))
 
 
-def _describe(array: xr.DataArray, fit: xr.DataTree, interval: float) -> pd.DataFrame:
-    array = array.transpose("chain", "draw", ...)
-    draws = np.array(array, dtype=np.float64).reshape(*array.shape[:2], -1)
+def _blocks(arrays: list[xr.DataArray]) -> Iterator[NDArray[np.float64]]:
+    """Draws by chain, draw and entry. Small arrays go together, as each block has a fixed cost."""
+    waiting, size = [], 0
+    for array in arrays:
+        waiting.append(array.to_numpy().reshape(*array.shape[:2], math.prod(array.shape[2:])))
+        size += array.size
+        if size > _BLOCK_VALUES or array is arrays[-1]:
+            yield np.concatenate(waiting, -1, dtype=np.float64)
+            waiting, size = [], 0
+
+
+def _labels(array: xr.DataArray) -> list[str]:
+    axes = [array.get_index(dim).astype(str) for dim in array.dims[2:]]
+    places = (f"[{', '.join(label)}]" if label else "" for label in itertools.product(*axes))
+    return [f"{array.name}{place}" for place in places]
+
+
+def _describe(draws: NDArray[np.float64], fit: xr.DataTree, interval: float) -> pd.DataFrame:
     pooled = draws.reshape(-1, draws.shape[-1])
     # A site in a branch of the model is NaN in the draws that did not take it.
     present = ~np.isnan(pooled) | np.isnan(pooled).all(0)
@@ -56,8 +80,4 @@ def _describe(array: xr.DataArray, fit: xr.DataTree, interval: float) -> pd.Data
         columns["ess"] = ess_between_runs(torch.from_numpy(draws)).numpy()
     if "pareto_k" in fit.attrs:
         columns["pareto_k"] = fit.attrs["pareto_k"]
-
-    axes = [array.get_index(dim).astype(str) for dim in array.dims[2:]]
-    labels = [f"[{', '.join(label)}]" if label else "" for label in itertools.product(*axes)]
-    table = pd.DataFrame(columns, index=[f"{array.name}{label}" for label in labels])
-    return table.assign(units=array.attrs.get("units", ""))
+    return pd.DataFrame(columns)

@@ -11,7 +11,7 @@ from torch.distributions.constraints import Constraint
 
 from mizzle.dist.base import Distribution, require_distribution
 from mizzle.errors import ModelError
-from mizzle.execution.tensors import Value, as_tensor, is_batched
+from mizzle.execution.tensors import Value, as_tensor
 from mizzle.program.labels import Dims, check_name
 from mizzle.program.run import current_run
 from mizzle.program.site import Site, Statement
@@ -103,23 +103,7 @@ def data(array: Value, dims: Dims | None = None) -> Tensor:
 
     A DataArray is put in the order of `dims`, and matched by label to the model's other data.
     """
-    run = current_run()
-    axes = run.context.axes
-    owner = f"The array {getattr(array, 'name', None) or 'given to mz.data'!r}"
-    names = None if dims is None else axes.declare(dims, owner)
-    array = axes.labelled(array, names)
-    if isinstance(array, xr.DataArray):
-        names = names or tuple(map(str, array.dims))
-        tensor = as_tensor(axes.align(array, names, owner))
-    else:
-        tensor = as_tensor(array)
-        if names is not None:
-            axes.require_shape(names, tuple(tensor.shape), owner)
-    if not is_batched(tensor) and tensor.isnan().any():
-        run.context.gaps_in_data = True
-        tensor = tensor.nan_to_num(float(tensor.nanmedian())) if run.fill_gaps else tensor
-    tensor = tensor if run.subset is None else run.subset.take(tensor, names)
-    return tensor.clone() if tensor is array else tensor
+    return current_run().data(array, dims)
 
 
 def _with_own_dims(value: Value, dims: Dims | None) -> tuple[Value, Dims | None]:

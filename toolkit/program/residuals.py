@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mizzle import dist
+from mizzle.dist.constants import whiten
 from mizzle.errors import ModelError
 from mizzle.execution.batching import Rows
 from mizzle.execution.linalg import log_diagonal, solve_lower
@@ -70,7 +71,7 @@ class Residuals:
         mask = torch.zeros_like(value, dtype=torch.bool) if missing is None else missing.mask
         if isinstance(distribution, dist.MultivariateNormal):
             filled = distribution if missing is None else distribution.around_gaps(mask)
-            misfit = solve_lower(filled.scale_tril, filled.loc - torch.where(mask, 0.0, value))
+            misfit = whiten(filled.scale_tril, filled.loc - torch.where(mask, 0.0, value))
             return misfit, log_diagonal(filled.scale_tril).sum()
         if not isinstance(distribution, dist.Normal | dist.LogNormal):
             raise ModelError(

@@ -12,6 +12,7 @@ from torch.distributions.constraints import Constraint
 
 from mizzle.dist import transforms
 from mizzle.dist.base import Shape
+from mizzle.dist.constants import MEMORY, Memory
 from mizzle.dist.missing import Missing
 from mizzle.dist.standard import from_standard
 from mizzle.errors import ModelError
@@ -19,6 +20,7 @@ from mizzle.execution.tensors import Placement, Value, as_tensor, setting
 from mizzle.execution.workers import Workers
 from mizzle.program.labels import Axes, Dims, Subset
 from mizzle.program.site import (
+    Input,
     Kind,
     Observed,
     Site,
@@ -27,6 +29,7 @@ from mizzle.program.site import (
     dims_of,
     observe,
     settle_shape,
+    take_input,
 )
 
 Model: TypeAlias = Callable[[], Any]
@@ -44,6 +47,9 @@ class Context:
     placement: Placement = field(default_factory=Placement)
     axes: Axes = field(default_factory=Axes)
     observed: dict[str, Observed] = field(default_factory=dict)
+    # By its place among a run's calls of `mz.data`: the array, its dims, and what they gave.
+    inputs: dict[int, tuple[Any, Any, Input]] = field(default_factory=dict)
+    constants: Memory = field(default_factory=dict)
     # Whether an array that came through `mz.data` holds NaN.
     gaps_in_data: bool = False
     # Whether each run is slow and has no gradient, as with an outside simulator.
@@ -78,7 +84,10 @@ class Run:
     subset: Subset | None = None
     # Whether `mz.data` puts an ordinary value in place of NaN.
     fill_gaps: bool = False
+    # Whether no array outside torch can depend on a draw, so that one seen before is unchanged.
+    steady: bool = False
 
+    inputs_taken: int = field(default=0, init=False)
     sites: dict[str, Site] = field(default_factory=dict, init=False)
     log_jacobians: list[Tensor] = field(default_factory=list, init=False)
     # Latent sites that this run's branch never reached, and that were added after it.
@@ -88,6 +97,7 @@ class Run:
     def execute(self, model: Model) -> Any:
         with (
             setting(CURRENT_RUN, self),
+            setting(MEMORY, self.context.constants),
             self.context.placement.active(),
             contextlib.suppress(_Enough),
         ):
@@ -189,6 +199,22 @@ class Run:
             value = self.values[name] if name in self.values else as_tensor(initial)
         site = Site(name, "param", value, units=units, constraint=constraint)
         return self.record(self.labelled(site, dims, expand=True)).value.clone()
+
+    def data(self, array: Value, dims: Dims | None) -> Tensor:
+        kept, self.inputs_taken = self.context.inputs, self.inputs_taken + 1
+        source, given, taken = kept.get(self.inputs_taken, (None, None, None))
+        same_dims = given is dims or (isinstance(dims, str | tuple) and given == dims)
+        if not (self.steady and taken and source is array and same_dims):
+            taken = take_input(array, dims, self.context.axes)
+            if self.steady and not isinstance(array, Tensor | list | tuple):
+                kept[self.inputs_taken] = array, dims, taken
+        tensor = taken.value
+        if taken.gaps:
+            self.context.gaps_in_data = True
+            tensor = tensor.nan_to_num(float(tensor.nanmedian())) if self.fill_gaps else tensor
+        tensor = tensor if self.subset is None else self.subset.take(tensor, taken.dims)
+        # A copy, which the model may change. Only the method gives it room for a whole batch.
+        return tensor.clone() if tensor is array else torch.clone(tensor)
 
     def labelled(self, site: Site, dims: Dims | None, *, expand: bool = False) -> Site:
         if dims is None:

@@ -63,6 +63,28 @@ class Observed:
     computed: bool = False
 
 
+@dataclass
+class Input:
+    """An array that came through `mz.data`, in the model's order."""
+
+    value: Tensor
+    dims: tuple[str, ...] | None
+    gaps: bool
+
+
+def take_input(array: Value, dims: Dims | None, axes: Axes) -> Input:
+    owner = f"The array {getattr(array, 'name', None) or 'given to mz.data'!r}"
+    names = None if dims is None else axes.declare(dims, owner)
+    if isinstance(labelled := axes.labelled(array, names), xr.DataArray):
+        names = names or tuple(map(str, labelled.dims))
+        tensor = as_tensor(axes.align(labelled, names, owner))
+    else:
+        tensor = as_tensor(array)
+        if names is not None:
+            axes.require_shape(names, tuple(tensor.shape), owner)
+    return Input(tensor, names, not is_batched(tensor) and bool(tensor.isnan().any()))
+
+
 def observe(
     statement: Statement, dims: tuple[str, ...] | None, axes: Axes, before: Observed | None
 ) -> Observed:

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -149,12 +150,19 @@ class Program:
     def names(self, *kinds: str) -> list[str]:
         return [name for name, site in self.sites.items() if site.kind in kinds]
 
+    @cached_property
+    def _steady(self) -> bool:
+        """Draws can leave torch only one at a time, or as the fixed values of a summed site."""
+        latent = (self.sites[name].distribution for name in self.names("latent"))
+        return self.executor.mode != "single" and not any(d and d.is_discrete for d in latent)
+
     def run(self, **options: Any) -> Run:
         """One run, with `options` as for `Run`. It has every latent site, whatever its branch."""
         if self.executor.mode == "single":
             # A model that branches may reach its sites in another order.
             options.pop("stop_after", None)
-        run = Run(self.context, subset=self.subset, fill_gaps=self.fill_gaps, **options)
+        options |= {"subset": self.subset, "fill_gaps": self.fill_gaps, "steady": self._steady}
+        run = Run(self.context, **options)
 
         def complete() -> None:
             self.model()

@@ -251,6 +251,17 @@ def test_each_metric(method, metric):
     assert draws.sum(1).std() == pytest.approx((20 / 21) ** 0.5, rel=0.1)
 
 
+def test_the_summary_lines_up_labels_units_and_values():
+    def model():
+        mz.sample("a", dist.Normal(1, 0.01), units="K")
+        mz.sample("b", dist.Normal([2, 3], 0.01), dims={"site": ["x", "y"]}, units="m")
+        mz.sample("c", dist.Normal(4, 0.01))
+
+    table = mz.summary(fit(model, "laplace"), ["c", "b", "a"])
+    assert table["mean"].round().to_dict() == {"c": 4, "b[x]": 2, "b[y]": 3, "a": 1}
+    assert list(table["units"]) == ["", "m", "m", "K"]
+
+
 def test_chains_and_draws_are_as_asked():
     assert dict(fit(SEEN, mz.NUTS(chains=4, draws=501))["posterior"].sizes) == {
         "chain": 4,

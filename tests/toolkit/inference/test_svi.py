@@ -92,6 +92,14 @@ def test_the_default_guide_is_corrected_towards_heavy_tails():
     assert float(abs(fit(model)["posterior"]["x"]).quantile(0.98)) == pytest.approx(4.54, rel=0.1)
 
 
+def test_many_correlated_unknowns_get_a_full_rank_guide_if_they_are_gaussian():
+    def model():
+        steps = mz.sample("steps", dist.Normal(0, 1), dims={"i": 110})
+        mz.sample("y", dist.Normal(steps.cumsum(0), 1.0), obs=np.zeros(110))
+
+    assert "scale_tril" in fit(model, draws=500)["guide"]
+
+
 def test_running_out_of_steps_is_reported():
     with pytest.warns(mz.ConvergenceWarning, match="still moving after 3 steps"):
         assert not fit(SEEN, guide=normal_guide("speed"), max_steps=3).attrs["converged"]

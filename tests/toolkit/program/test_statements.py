@@ -156,6 +156,38 @@ def test_changing_a_draw_in_place_changes_no_record():
     assert abs(float(mz.infer(model, seed=0, progress=False)["posterior"]["x"].mean())) < 0.1
 
 
+@pytest.mark.parametrize("leaves_torch", [False, True])
+def test_inputs_that_are_changed_in_place_are_never_stale(leaves_torch):
+    x, buffer = np.array([1.0, 2.0]), np.zeros(2)
+
+    def model():
+        slope, doubled = mz.sample("slope", dist.Normal(0, 1)), mz.data(x)
+        doubled *= 2
+        buffer[:] = float(slope) if leaves_torch else 1
+        first = mz.data(buffer)
+        buffer[:] = 3
+        mz.deterministic("seen", torch.stack([doubled, first, mz.data(buffer)]))
+
+    prior = mz.predict(model, draws=5, memory=1)["prior"].isel(chain=0)
+    for slope, seen in zip(prior["slope"].values, prior["seen"].values, strict=True):
+        np.testing.assert_allclose(seen, [[2, 4], [slope if leaves_torch else 1] * 2, [3, 3]])
+
+
+def test_two_fixed_covariances_of_one_size_are_not_mixed_up():
+    near, far = (np.array([[1, rho], [rho, 1]]) for rho in (0.9, -0.5))
+
+    def model():
+        level = mz.sample("level", dist.Normal(0, 1)).expand(2)
+        mz.sample("y", dist.MultivariateNormal(level, near), obs=[1.0, 2.0])
+        mz.sample("z", dist.MultivariateNormal(level, precision_matrix=far), obs=[0.0, 1.0])
+        mz.sample("w", dist.MultivariateNormal(level, far), obs=[3.0, 1.0])
+
+    pulls = [np.linalg.inv(near).sum(0), far.sum(0), np.linalg.inv(far).sum(0)]
+    exact = np.sum(np.multiply(pulls, [[1, 2], [0, 1], [3, 1]])) / (1 + np.sum(pulls))
+    found = mz.infer(model, "map", seed=0, progress=False)["posterior"]["level"]
+    assert found.item() == pytest.approx(exact)
+
+
 def test_transposed_data_and_pandas_labels_are_matched():
     square = xr.DataArray([[1.0, 2.0], [3.0, 4.0]], dims=("a", "b"))
     assert score(lambda: observing(mz.data(square), square.T)()) == pytest.approx(
