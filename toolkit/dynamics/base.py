@@ -19,6 +19,7 @@ from mizzle.dynamics.marching import NoiseSource, march_through
 from mizzle.dynamics.one_state import OneAtATime, Plans
 from mizzle.errors import DataError, ModelError, choices, listing
 from mizzle.execution.tensors import Value, as_tensor
+from mizzle.io.names import find_name
 from mizzle.program.primitives import sample
 
 __all__ = ["Dynamics", "NoiseSource", "Parameter", "State", "Variable", "require_dynamics"]
@@ -101,13 +102,22 @@ class Dynamics(abc.ABC):
 
     def state_from(self, data: xr.Dataset) -> dict[str, xr.DataArray]:
         """The state that `data` hold at one time. A model may derive it, as from winds."""
-        state = {name: data[name] for name in self.variables if name in data}
+        state = {n: field for n, field in self.fields_in(data).items() if n in self.variables}
         if not state:
             raise DataError(
                 f"The data ({listing(data.data_vars)}) hold none of the variables of "
                 f"{type(self).__name__} ({listing(self.variables)})."
             )
         return state
+
+    def fields_in(self, data: xr.Dataset) -> dict[str, xr.DataArray]:
+        """The variables and diagnostics that `data` hold, whatever their letter case."""
+        fields, found = self.fields, {}
+        for name in fields:
+            own = find_name(name, [key for key in data.data_vars if key == name or key not in fields])
+            if own == name or (own and find_name(own, fields) == name):
+                found[name] = data[own].rename(name)
+        return found
 
     def stability_limit(self, state: State, params: State, time: float) -> tuple[float, str] | None:
         """The longest step that is stable from this one state, and what sets it."""

@@ -3,12 +3,15 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
 from mizzle.errors import DataError, listing
 from mizzle.io.calendars import decode_times
-from mizzle.io.periods import Times, counts_years
+from mizzle.io.decoding.cells import parse_dates
+from mizzle.io.matching import plain_labels
+from mizzle.io.periods import YEAR, YEARS, Times, counts_years
 from mizzle.io.times import elapsed_seconds, holds_dates, own_clock, time_dimension
 from mizzle.io.units import convert
 
@@ -19,11 +22,14 @@ if TYPE_CHECKING:
 def time_axis(times: xr.DataArray | ArrayLike, units: str) -> xr.DataArray:
     """`times` as a coordinate. Bare numbers are in `units`."""
     times = own_clock(times) if isinstance(times, xr.DataArray) else times
-    values = np.asarray(times)
+    values = plain_labels(times)
     if values.ndim != 1 or not len(values):
         raise DataError(
             f"The times must be a list of one or more, as in numpy.arange(10), not {times!r}."
         )
+    if values.dtype.kind == "U":
+        texts = pd.Series(values)
+        values = parse_dates(texts, lambda index: f"Time number {index + 1}").to_numpy()
     attrs: dict[Any, Any] = dict(getattr(times, "attrs", {}))
     if values.dtype.kind in "fiu":
         attrs["units"] = _units_of(times, units)
@@ -52,6 +58,7 @@ def model_times(times: xr.DataArray, dynamics: "Dynamics") -> list[float]:
         raise DataError("This model's time has no units, so its times must be plain numbers.")
     elif dates and (epoch := _epoch(dynamics, dates.calendar)):
         values, stated = dates.in_calendar_of(epoch) - epoch.seconds, "s"
+        values, stated = (values / YEAR, "year") if epoch.calendar == YEARS else (values, stated)
     elif dates and times.dtype.kind in "fiu":
         values, stated = dates.seconds - dates.seconds[0], "s"
     else:
@@ -85,9 +92,14 @@ def _dates(times: xr.DataArray) -> Times | None:
 
 def _epoch(dynamics: "Dynamics", calendar: str) -> Times | None:
     """The date at which the model's time is 0, if it states one or has a forcing that does."""
+    units = dynamics.time_units
     if dynamics.epoch is not None:
         owner = f"{type(dynamics).__name__}.epoch"
         date = decode_times(np.zeros(1), f"days since {dynamics.epoch}", calendar, owner)
         return Times.of(date, {}, years=False)
-    starts = (_dates(forcing.times(dynamics)[:1]) for forcing in dynamics.forcings.values())
-    return next(filter(None, starts), None)
+    for times in (forcing.times(dynamics) for forcing in dynamics.forcings.values()):
+        if start := _dates(times[:1]):
+            return start
+        if times.dtype.kind in "fiu" and counts_years("", {"units": _units_of(times, units)}):
+            return Times(np.zeros(1), YEARS)
+    return None

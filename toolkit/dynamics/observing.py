@@ -87,22 +87,32 @@ class Observation:
         )
 
 
-def observed_fields(
-    dynamics: Dynamics, observations: xr.Dataset
-) -> tuple[dict[str, Observation], xr.DataArray]:
-    """The model's fields among `observations`, and their times."""
-    names = [name for name in dynamics.fields if name in observations.data_vars]
-    if not names:
+def own_fields(dynamics: Dynamics, observations: xr.Dataset | xr.DataArray) -> xr.Dataset:
+    """The model's fields among `observations`, under its names."""
+    if isinstance(observations, xr.DataArray) and observations.name is not None:
+        observations = observations.to_dataset()
+    if not isinstance(observations, xr.Dataset):
         raise DataError(
-            f"None of the observed variables ({listing(observations.data_vars)}) is a field of "
-            f"{type(dynamics).__name__} ({listing(dynamics.fields)}). Rename those that are."
+            "The observations must be a Dataset, as from mz.open_observations, or a DataArray with "
+            "a name."
         )
-    dim = require_time(observations[names], dynamics, "The observed data")
-    data, observed = observations[names].sortby(dim), {}
+    if not (fields := dynamics.fields_in(observations)):
+        raise DataError(
+            f"The observations ({listing(observations.data_vars)}) hold none of the fields of "
+            f"{type(dynamics).__name__} ({listing(dynamics.fields)}). Rename those that are, or "
+            "name them under [observations.sites]."
+        )
+    return xr.Dataset(fields)
+
+
+def placed(dynamics: Dynamics, fields: xr.Dataset) -> tuple[dict[str, Observation], xr.DataArray]:
+    """Each of the `own_fields`, and their times."""
+    dim = require_time(fields, dynamics, "The observed data")
+    data, observed = fields.sortby(dim), {}
     if not data.indexes[dim].is_unique:
         repeated = data.indexes[dim][data.indexes[dim].duplicated()]
         raise DataError(f"The observations repeat {dim} = {listing(repeated.unique(), 3)}.")
-    for name in names:
+    for name in map(str, data.data_vars):
         array = dynamics.fields[name].converted(data[name], f"Variable {name!r}")
         if dim not in array.dims or array.isnull().all():
             raise DataError(f"Every observation of {name!r} is missing, or has no {dim}.")

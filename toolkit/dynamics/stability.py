@@ -68,16 +68,15 @@ def step_problems(
     state: Mapping[str, Value],
     params: State,
     times: list[float],
+    coarse: State,
     errors: Mapping[str, Value],
 ) -> list[str]:
-    """A problem if half the step moves a field by much of its observations' error."""
+    """A problem if half the step moves a field of the run `coarse` by much of its error."""
     if dynamics.dt is None or len(times) < 2:
         return []
     halved, dt = copy.copy(dynamics), max(leg.dt for leg in legs_between(times, dynamics.dt))
     halved.dt = dt / 2
-    coarse, fine = (
-        model.rollout(state, params, times, names=errors) for model in (dynamics, halved)
-    )
+    fine = halved.rollout(state, params, times, names=errors)
     for name, error in errors.items():
         change = float(
             (coarse[name] - fine[name]).square().nanmean().sqrt() / as_tensor(error).nanmean()

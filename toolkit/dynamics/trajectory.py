@@ -13,14 +13,16 @@ from mizzle import dist
 from mizzle.dynamics.base import Dynamics, Variable, require_dynamics
 from mizzle.dynamics.clock import model_times
 from mizzle.dynamics.inputs import checked_fields, split_parameters
-from mizzle.dynamics.observing import Observation, observed_fields
+from mizzle.dynamics.observing import Observation, own_fields, placed
+from mizzle.dynamics.residuals import Residuals
 from mizzle.dynamics.stability import step_problems
 from mizzle.errors import DataError, ModelError, SettingsError, choices
-from mizzle.execution.tensors import Value, as_floats
-from mizzle.program.primitives import sample
+from mizzle.execution.tensors import Value, as_floats, as_tensor
+from mizzle.program.primitives import factor, sample
 from mizzle.program.run import Model, current_run
 
 Uncertain: TypeAlias = Value | dist.Distribution
+_CORRELATION = dist.Beta(1.0, 2.0)
 
 
 def trajectory_model(
@@ -32,7 +34,7 @@ def trajectory_model(
     params: Mapping[str, float] | None = None,
     error: Mapping[str, Uncertain] | Uncertain | None = None,
 ) -> Model:
-    """A model for `mz.infer`: `observations` are the fields of one run, plus independent errors.
+    """A model for `mz.infer`: `observations` are the fields of one run, plus Gaussian errors.
 
     dynamics: the model, which must not be stochastic.
     observations: its variables or diagnostics, under its names. They lie on its grid, or at places
@@ -41,24 +43,27 @@ def trajectory_model(
         is fitted, as `initial_NAME`, if it is observed on the grid.
     unknown: the parameters to fit, with their declared priors; by default all but `params`.
     params: values for parameters that are not fitted, in place of their defaults.
-    error: the deviation of the errors, in the model's units, or a prior for it: one for all fields,
-        or one for each by name. By default it is fitted, as `NAME_error`.
+    error: the deviation of independent errors, in the model's units, or a prior for it: one for all
+        fields, or one for each by name. By default it is fitted, as `NAME_error`, and so is the
+        errors' correlation from one time to the next, as `NAME_error_correlation`.
     """
     require_dynamics(dynamics, "trajectory_model")
-    if isinstance(observations, xr.DataArray) and observations.name is not None:
-        observations = observations.to_dataset()
-    if not isinstance(observations, xr.Dataset):
-        raise DataError("The observations must be a Dataset, or a DataArray with a name.")
+    observations = own_fields(dynamics, observations)
     if dynamics.noisy:
         raise ModelError(
             f"{type(dynamics).__name__} is stochastic, so one run need not follow the data. "
             "Use mz.statistics_model, or a filter's likelihood from mizzle.assimilation."
         )
-    observed, time = observed_fields(dynamics, observations)
+    observed, time = placed(dynamics, observations)
     clock = model_times(time, dynamics)
     names, values = split_parameters(dynamics, unknown, params or {})
     starts = _starts(dynamics, {} if initial is None else initial, observed)
-    errors = _errors(error, observed, observations)
+    stated = _stated_errors(error, observed, observations)
+    errors = {
+        name: stated.get(name, dist.LogNormal(math.log(_spread(seen.values) / 10), 2.0))
+        for name, seen in observed.items()
+    }
+    residuals = {name: Residuals(seen.values, clock) for name, seen in observed.items()}
     axes = {
         name: {d: dynamics.grid.coords[d] for d in v.dims} for name, v in dynamics.fields.items()
     }
@@ -70,13 +75,18 @@ def trajectory_model(
         return sample(site, value, dims=dims or None, units=units) if is_prior else value
 
     def review(draw: Mapping[str, Tensor]) -> list[str]:
-        """A step that is too long gives a good fit to the wrong equations."""
+        """A step that is too long, or errors that are too small, give a fit that only looks good."""
         drawn = dynamics.complete(values | {name: draw.get(name, values[name]) for name in names})
         start = {name: draw.get(f"initial_{name}", value) for name, value in starts.items()}
         scales = {name: draw.get(f"{name}_error", value) for name, value in errors.items()}
         if any(isinstance(v, dist.Distribution) for v in (*start.values(), *scales.values())):
             return []  # They were conditioned, so the draw does not have them.
-        return step_problems(dynamics, start, drawn, clock, scales)
+        fields = dynamics.rollout(start, drawn, clock, names=observed)
+        problems = step_problems(dynamics, start, drawn, clock, fields, scales)
+        for name in stated:
+            expected = observed[name].expected(fields[name])
+            problems += residuals[name].problems(name, expected, as_tensor(scales[name]))
+        return problems
 
     def model() -> None:
         current_run().context.reviews[model] = review
@@ -85,8 +95,11 @@ def trajectory_model(
         scales = {n: resolve(f"{n}_error", v, None, units[n]) for n, v in errors.items()}
         fields = dynamics.rollout(start, drawn, clock, names=observed)
         for name, seen in observed.items():
-            expected = dist.Normal(seen.expected(fields[name]), scales[name])
-            sample(name, expected, seen.values, seen.dims, seen.units)
+            expected, scale = seen.expected(fields[name]), scales[name]
+            sample(name, dist.Normal(expected, scale), seen.values, seen.dims, seen.units)
+            if name not in stated and len(residuals[name].later):
+                correlation = sample(f"{name}_error_correlation", _CORRELATION, units="1")
+                factor(f"{name}_memory", residuals[name].correction(expected, scale, correlation))
 
     return model
 
@@ -126,7 +139,7 @@ def _prior_of_start(variable: Variable, observed: NDArray[np.float64]) -> dist.D
     return dist.TruncatedNormal(first, 2 * _spread(observed), low, high)
 
 
-def _errors(
+def _stated_errors(
     error: Mapping[str, Uncertain] | Uncertain | None,
     observed: Mapping[str, Observation],
     unsorted: xr.Dataset,
@@ -147,12 +160,7 @@ def _errors(
             given[name] = observed[name].deviations(value)
         elif not (value is None or isinstance(value, dist.Distribution) or as_floats(value) > 0):
             raise SettingsError(f"The error of {name!r} must be positive, not {value!r}.")
-    return {
-        name: dist.LogNormal(math.log(_spread(seen.values) / 10), 2.0)
-        if given.get(name) is None
-        else given[name]
-        for name, seen in observed.items()
-    }
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _spread(values: NDArray[np.float64]) -> float:

@@ -79,7 +79,7 @@ def match_labels(
         raise DataError(f"{owner} repeats labels along {name!r}, so it cannot be matched.")
     if not len(index) or not len(ours):
         return np.full(len(ours), -1)
-    mine, other = (_plain(labels) for labels in (ours, index))
+    mine, other = (plain_labels(labels) for labels in (ours, index))
     years = counts_years(name, attrs) or counts_years(name, theirs.attrs)
     times = Times.of(mine, attrs, years=years), Times.of(other, theirs.attrs, years=years)
     if times[0] and times[1]:
@@ -120,7 +120,8 @@ def _is_length(units: object) -> bool:
     return unit is not None and bool(unit.is_convertible("m"))
 
 
-def _plain(index: "pd.Index[Any]") -> NDArray[Any]:
+def plain_labels(index: Any) -> NDArray[Any]:
+    """An array of labels, with pandas's periods and zoned dates as dates in UTC."""
     if isinstance(index, pd.PeriodIndex):
         index = index.to_timestamp()
     if isinstance(index, pd.DatetimeIndex) and index.tz is not None:

@@ -26,14 +26,16 @@ class Bucket(mz.ODE):
 @pytest.mark.parametrize(
     "rain", [RAIN, RAIN[::-1], RAIN.convert_calendar("noleap", "date"), RAIN[[0, 1, 7, 10]]]
 )
-@pytest.mark.parametrize("times", [DATES[3:], np.arange(3.0, 11)])
+@pytest.mark.parametrize(
+    "times", [DATES[3:], np.arange(3.0, 11), DATES[3:].to_period(), DATES[3:].tz_localize("UTC")]
+)
 def test_a_run_that_starts_later_than_its_forcing_meets_the_right_dates(rain, times):
     run = mz.simulate(Bucket(rain), times, params={"catch": [1, 0.5]})
     np.testing.assert_allclose(run["depth"], np.outer([12, 6], np.arange(3, 11) ** 2 - 9))
 
 
 def test_a_fit_to_part_of_a_run_is_driven_at_its_dates():
-    seen = mz.simulate(Bucket(), DATES, params={"catch": 0.7})["depth"][6:]
+    seen = mz.simulate(Bucket(), DATES, params={"catch": 0.7})["depth"][6:].rename("DEPTH")
     fit = mz.infer(mz.trajectory_model(Bucket(), seen, error=0.1), "map", seed=0, progress=False)
     assert fit["posterior"]["catch"].item() == pytest.approx(0.7, abs=1e-4)
 
@@ -56,6 +58,8 @@ def test_a_field_in_years_is_matched_to_the_grid_and_the_clock():
     rain = xr.DataArray([[2.0, 2], [1, 1]], {"latitude": [10, 0], "year": [1990, 1992]})
     run = mz.simulate(Row(rain), rain["year"])
     np.testing.assert_allclose(run["depth"][-1], [730.48, 1460.97], rtol=1e-5)
+    dated = mz.simulate(Row(rain), ["1990-01-01", "1992-01-01"])
+    np.testing.assert_allclose(dated["depth"], run["depth"])
 
 
 def test_a_forcing_that_is_replaced_is_used():

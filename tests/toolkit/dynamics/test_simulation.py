@@ -218,7 +218,8 @@ def test_a_trajectory_in_other_units_and_order_gives_parameters_start_and_error(
     seen = noisy(mz.simulate(Cooling(0.5), np.arange(0, 12, 0.5), variables="tas"), 0.2)
     seen["tas"] = (seen["tas"] - 273.15).assign_attrs(units="degC")
     seen["tas"][[0, 5]] = np.nan
-    model = mz.trajectory_model(Cooling(0.5), seen.isel(time=slice(None, None, -1)))
+    reversed_ = seen.isel(time=slice(None, None, -1))
+    model = mz.trajectory_model(Cooling(0.5), reversed_, error=dist.LogNormal(-0.8, 2.0))
     table = mz.summary(mz.infer(model, seed=0, progress=False))
     truth = {"timescale": 2.0, "ambient": 280.0, "initial_tas": 300.0, "tas_error": 0.2}
     for name, value in truth.items():

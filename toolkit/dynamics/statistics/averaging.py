@@ -15,12 +15,14 @@ from mizzle.dynamics.inputs import own_starts
 from mizzle.dynamics.statistics.balances import Floats
 from mizzle.dynamics.statistics.moments import Moments
 from mizzle.dynamics.statistics.record import Record
+from mizzle.dynamics.statistics.sampling import Averages
 from mizzle.errors import SettingsError
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import PLACEMENT, Placement, as_tensor
 from mizzle.execution.workers import Workers
 
 MAX_SAMPLES = 1_000_000
+_SMALL_PART = 0.25
 # The numbers in the states of one block of draws: on a CPU, to stay in the cache; and elsewhere.
 _CPU_BLOCK, _DEVICE_BLOCK = 2**15, 2**23
 # Snapshots are reduced this many at a time, or as many as hold these numbers.
@@ -101,13 +103,26 @@ class Runs:
 
 
 def window(
-    dynamics: Dynamics, samples: float, skipped: int, resolution: float
+    dynamics: Dynamics, samples: float, skipped: int, averages: Averages
 ) -> tuple[Floats, int]:
     """Each member's weights in time, and how many members make up `samples`.
 
-    The weights rise and fall as slowly as the waves that gave the covariance, so that it holds for
-    them too. Sharp ends would add variance to any statistic that is a rate of change.
+    The weights rise and fall at least as slowly as the waves that gave the covariance, so that it
+    holds for them too. Their ends add variance to a balance, so they are drawn out until that is
+    a small part of what so long a run must have.
     """
+    resolution, allowed = averages.resolution, averages.covariance * averages.count / samples
+    while True:
+        weights, members = _tapered(dynamics, samples, skipped, resolution)
+        added = averages.stored * float(np.square(np.diff(weights)).sum()) / members
+        if members == 1 or np.trace(np.linalg.solve(allowed, added)) < _SMALL_PART:
+            return weights, members
+        resolution *= 1.25
+
+
+def _tapered(
+    dynamics: Dynamics, samples: float, skipped: int, resolution: float
+) -> tuple[Floats, int]:
     # Once the members fill a block, they get longer and not more.
     size = sum(math.prod(dynamics.shape(name)) for name in dynamics.variables)
     shortest = samples / max(1, _CPU_BLOCK // size) + resolution

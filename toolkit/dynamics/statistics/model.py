@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 def statistics_model(
     dynamics: Dynamics,
-    observations: xr.Dataset,
+    observations: xr.Dataset | xr.DataArray,
     statistics: Statistics,
     *,
     spin_up: float,
@@ -81,10 +81,10 @@ def statistics_model(
     averages = Averages.of(series, moments.names, record.interval, len(names))
 
     # The simulation's noise makes the likelihood rough. This keeps that to about 1 in its log.
-    default = np.isfinite(series[..., 0]).sum() * max(2, len(moments.names) / 2)
+    default = averages.count * max(2, len(moments.names) / 2)
     samples = default if duration is None else duration / record.interval
     skipped = math.ceil(max(spin_up / record.interval, 2 * averages.memory) - 1e-6)
-    weights, members = window(dynamics, samples, skipped, averages.resolution)
+    weights, members = window(dynamics, samples, skipped, averages)
     key = Key.from_seed(seed)
     starts = starting_states(dynamics, record, fixed, members, key)
     # Refuses an unstable time step, with one that works.

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from mizzle.dynamics.base import Dynamics
 from mizzle.dynamics.clock import model_times, require_time
-from mizzle.errors import DataError, listing
+from mizzle.dynamics.observing import own_fields
+from mizzle.errors import DataError
 from mizzle.io.matching import counterpart
 
 # Times may be missing, as long as the record fills this share of its span.
@@ -23,17 +24,10 @@ class Record:
     interval: float
 
     @classmethod
-    def of(cls, dynamics: Dynamics, observations: xr.Dataset) -> "Record":
+    def of(cls, dynamics: Dynamics, observations: xr.Dataset | xr.DataArray) -> "Record":
         """Dimensions other than time and the grid's are independent runs."""
-        if not isinstance(observations, xr.Dataset):
-            raise DataError(f"The record must be a Dataset, not a {type(observations).__name__}.")
-        declared = {n: v for n, v in dynamics.fields.items() if n in observations.data_vars}
-        if not declared:
-            raise DataError(
-                f"The record ({listing(observations.data_vars)}) holds none of the fields of "
-                f"{type(dynamics).__name__} ({listing(dynamics.fields)})."
-            )
-        data = observations[list(declared)]
+        data = own_fields(dynamics, observations)
+        declared = {name: field for name, field in dynamics.fields.items() if name in data}
         time = require_time(data, dynamics, "The record")
         data = data if data.indexes[time].is_monotonic_increasing else data.sortby(time)
         times = np.array(model_times(data[time], dynamics))

@@ -28,6 +28,8 @@ _FASTER, _MORE = 1.5, 8
 @dataclass(frozen=True)
 class Averages:
     mean: Floats
+    # Of so many samples.
+    count: int
     covariance: Floats
     # The spectrum at low frequencies f, in radians a sample, is steady + stored * f^2.
     steady: Floats
@@ -71,10 +73,9 @@ class Averages:
 
         searched = min(int(_FASTER * most), _MORE * wanted)
         free, balances = find_balances(anomalies, present, searched, spectrum)
+        count, resolution = int(present.sum()), length / waves
         if not balances:
-            return cls(
-                mean, spectrum / present.sum(), spectrum, 0 * spectrum, memory, length / waves
-            )
+            return cls(mean, count, spectrum / count, spectrum, 0 * spectrum, memory, resolution)
         tied = np.column_stack([balance.weights for balance in balances])
         back = np.linalg.inv(np.hstack([free, tied]))
 
@@ -88,8 +89,7 @@ class Averages:
         stores = (anomalies @ tied).cumsum(1)
         stores = (stores - stores.mean(1, keepdims=True)).reshape(runs * length, -1)
         ends = of_statistics(0 * rest, 2 * stores.T @ stores / length)
-        covariance = steady / present.sum() + ends / present.sum() ** 2
-        return cls(mean, covariance, steady, stored, memory, length / waves)
+        return cls(mean, count, steady / count + ends / count**2, steady, stored, memory, resolution)
 
     def covariance_of(self, weights: Floats) -> Floats:
         """That of an average with `weights` in time that rise from zero and fall back smoothly."""
