@@ -22,7 +22,8 @@ _CORRELATION_TIMES = 2
 # A short record understates its correlation time, as it cannot show the slowest variations.
 _MARGIN = 2
 # A balance shows in how the spectrum rises, so it is sought in faster waves, and in more of them.
-_FASTER, _MORE = 1.5, 8
+# The slowest set that shows one is used.
+_FASTER, _MORE = (1.5, 3, 6), 8
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,10 @@ class Averages:
         spectrum = amplitudes.T @ amplitudes / (len(amplitudes) * share) * reach / math.atan(reach)
         spectrum *= _inflation(freedom, size - unknowns)
 
-        searched = min(int(_FASTER * most), _MORE * wanted)
-        free, balances = find_balances(anomalies, present, searched, spectrum)
+        for searched in sorted({min(int(x * most), _MORE * wanted, length) for x in _FASTER}):
+            free, balances = find_balances(anomalies, present, searched, spectrum)
+            if balances:
+                break
         count, resolution = int(present.sum()), length / waves
         if not balances:
             return cls(mean, count, spectrum / count, spectrum, 0 * spectrum, memory, resolution)
