@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -80,43 +81,45 @@ def run(run_file: RunFile, output: Path, **how: Any) -> None:
     options, settings = run_file.inference, dict(run_file.inference.model_extra or {})
     if ".py:" in str(settings.get("guide")):
         settings["guide"] = find_function(settings["guide"])
-    method = parse_method(options.method, settings)
+    method, priors = parse_method(options.method, settings), read_priors(run_file.priors)
     run_file.observations.check_output(output)
     _check_tables(run_file)
 
-    priors, calibration, earlier = read_priors(run_file.priors), None, how.get("checkpoint")
-    # The emulator's fit has a checkpoint of its own, beside that of the inference.
-    earlier = earlier and earlier.model_copy(update={"path": earlier.path.with_suffix(".gp.nc")})
+    def fit_by(infer: Callable[..., xr.DataTree]) -> xr.DataTree:
+        own = options.model_dump(exclude={"method", "predictions", *settings}, exclude_unset=True)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            fit = infer(method, **how, **own)
+        fit.attrs["run_file"] = run_file.model_dump_json()
+        mz.save(fit, output)
+        _report(fit, output)
+        return fit
+
     if run_file.model is None:
-        calibration = _through_emulator(run_file, priors, output, {**how, "checkpoint": earlier})
-        infer = calibration.infer
+        from mizzle.emulators.tasks import beside
+
+        with beside(how.get("checkpoint"), "emulator") as earlier:
+            calibration = _through_emulator(run_file, priors, output, how | {"checkpoint": earlier})
+            fit = fit_by(calibration.infer)
+        if run_file.next_runs:
+            run_file.next_runs.write(calibration, fit)
     elif run_file.sweep is not None:
         build = functools.partial(_build_model, run_file, run_file.model, priors)
-        infer = functools.partial(run_file.sweep.run, build, run_file.observations)
+        fit = fit_by(functools.partial(run_file.sweep.run, build, run_file.observations))
     else:
         model = _build_model(run_file, run_file.model, priors)
-        infer = functools.partial(mz.infer, model)
-    how |= options.model_dump(exclude={"method", "predictions", *settings}, exclude_unset=True)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        fit = infer(method, **how)
-    fit.attrs["run_file"] = run_file.model_dump_json()
-    mz.save(fit, output)
-    if options.predictions:
-        # The fit is saved first, as each of these may be a run of a simulator.
-        same = options.model_dump(include={"device", "dtype", "memory"})
-        fit = mz.predict(model, fit, draws=options.predictions, seed=fit.attrs["seed"], **same)
-        mz.save(fit, output)
+        fit = fit_by(functools.partial(mz.infer, model))
+        if draws := options.predictions:
+            # The fit is saved first, as each of these may be a run of a simulator.
+            same = options.model_dump(include={"device", "dtype", "memory"})
+            mz.save(mz.predict(model, fit, draws=draws, seed=fit.attrs["seed"], **same), output)
+    if problems := fit.attrs["problems"]:
+        print(f"\nWARNING: this fit should not be trusted.\n{problems}", file=sys.stderr)
+
+
+def _report(fit: xr.DataTree, output: Path) -> None:
     table, left_out = overview(fit["posterior"].to_dataset(), fit.attrs, _MOST_ROWS)
     print(f"{table.to_string()}\n{left_out}".rstrip())
     print(f"Wrote {output} (method {fit.attrs['method']}, seed {fit.attrs['seed']}).", flush=True)
-    if calibration and earlier:
-        earlier.path.unlink(missing_ok=True)
-    if calibration and run_file.next_runs:
-        run_file.next_runs.write(calibration, fit)
-    if fit.attrs["problems"]:
-        print(
-            f"\nWARNING: this fit should not be trusted.\n{fit.attrs['problems']}", file=sys.stderr
-        )
 
 
 def _check_tables(run_file: RunFile) -> None:

@@ -79,17 +79,15 @@ class BaseRunFile(Settings):
 
     def output_path(self, run: str) -> Path:
         """Where the result of the run file called `run` goes."""
+        from mizzle.cli.ensembles import require_unused  # Too slow for `mizzle init` to import.
+
         path = Path(self.output.path or f"{Path(run).stem}_{self.output_suffix}.nc").expanduser()
         if path.is_dir() or (self.output.path or "").endswith("/"):
             raise SettingsError(f"The output {path} is a folder. Name a file in it.")
         if path.suffix.lower() in _NOT_NETCDF:
             raise SettingsError(f"The result is netCDF, so give it a name in .nc, not {path}.")
-        for option, given in (self.model.paths if self.model else {}).items():
-            files = [given] if isinstance(given, str) else given
-            if path.resolve() in [Path(file).expanduser().resolve() for file in files]:
-                raise SettingsError(
-                    f"The output {path} is also the model's {option}. Choose another name."
-                )
+        for given in (self.model.paths if self.model else {}).values():
+            require_unused(path, list(map(Path, [given] if isinstance(given, str) else given)))
         return path
 
     @property

@@ -125,7 +125,7 @@ CLOUD = ["cloud_advection", "--obs", "frame*.nc"]
         (["frame0.nc"], "Cannot read frame0.nc as TOML"),
         (["study [1]/models.py:warming"], "`mizzle init study [1]/models.py:warming` writes one"),
         (["lorenz63"], "[simulation], which is for `mizzle simulate`"),
-        ([*CLOUD, "--set", "model.paths.fit=./wind.nc"], "is also the model's fit"),
+        ([*CLOUD, "--set", "model.paths.fit=./wind.nc"], "is also an input"),
         (
             [*CLOUD, "--set", "priors.u={distribution='Normal', loc='0', scale=1}"],
             "text '0' for loc",
