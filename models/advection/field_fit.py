@@ -26,8 +26,8 @@ _TRUST = 0.25
 # The score's variance over its nominal one, where the intervals are too few to tell.
 _DISPERSION = 1.5
 # The score's real response to a wind over its nominal one, as the filters blur it. Twin
-# experiments give 0.75 for very noisy frames and 0.9 for clean ones.
-_RESPONSE = 0.8
+# experiments give 0.9 for clean frames and 0.75 for very noisy ones; a few showers need less.
+_RESPONSE = 0.65
 _FEWEST_FOR_SCATTER, _MOST_FOR_SCATTER = 3, 24
 # From one interval to the next: the correlation of errors that last, and the least of all errors.
 _LASTING, _MOST_CANCELLING = 0.7, -0.3

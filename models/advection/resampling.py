@@ -24,11 +24,13 @@ def translate(images: Tensor, rows: Tensor, columns: Tensor, empty_outside: bool
 def _translate_axis(images: Tensor, shift: Tensor, axis: int, empty_outside: bool) -> Tensor:
     size = images.shape[axis]
     places = torch.arange(-1, size + 2, device=images.device).view(-1, *[1] * (-1 - axis))
-    whole = torch.floor(-shift).detach().nan_to_num(0.0).clamp(-size - 2, size + 2)
+    # Clamping the fraction instead would halve the gradient at a whole shift, in some torches.
+    shift = shift.clamp(-size - 2, size + 2)
+    whole = torch.floor(-shift).detach().nan_to_num(0.0)
     images, taps = _gatherable(images, (places + whole.long()).clamp(0, size - 1), axis)
     window = images.gather(axis, taps)
 
-    t = (-shift - whole).clamp(0, 1)
+    t = -shift - whole
     weights = [
         t * (t * (2 - t) - 1) / 2,
         t * t * (3 * t - 5) / 2 + 1,
