@@ -20,7 +20,7 @@ def parse_method(method: str | Method, settings: dict[str, Any]) -> Method:
     if isinstance(method, Method):
         given = {name: getattr(method, name) for name in method.model_fields_set}
         return type(method)(**given | settings)
-    name = str(method).lower().replace("-", "")
+    name = str(getattr(method, "name", method)).lower().replace("-", "")
     if name not in METHODS:
         raise SettingsError(f"There is no method {method!r}. {choices(name, METHODS)}")
     return METHODS[name](**settings)

@@ -14,7 +14,7 @@ from mizzle.execution.progress import Status
 from mizzle.execution.random import Key
 from mizzle.kalman import moments, random_rotations
 
-# Small rotations are drawn ever more at a time, up to ensembles of this many numbers between them.
+# Small rotations are drawn many at a time, for ensembles of this many numbers between them.
 _ROTATED_AT_ONCE = 2**15
 
 
@@ -45,18 +45,17 @@ class Cycle:
 
 
 class Chance:
-    """The random numbers of a stretch of cycles."""
+    """The random numbers of a stretch of up to so many `cycles`."""
 
-    def __init__(self, key: Key, device: torch.device) -> None:
-        self.generator = key.generator(device)
+    def __init__(self, key: Key, device: torch.device, cycles: int) -> None:
+        self.generator, self.cycles = key.generator(device), cycles
         self._rotations: list[Tensor] = []
-        self._drawn = 0
 
     def rotation(self, members: Tensor) -> Tensor:
         if not self._rotations:
             most = _ROTATED_AT_ONCE // (len(members) * max(members.shape))
-            self._drawn = max(1, min(most, 8 * self._drawn))
-            self._rotations = [*random_rotations(self._drawn, self.generator, members)]
+            count = max(1, min(most, self.cycles))
+            self._rotations = [*random_rotations(count, self.generator, members)]
         return self._rotations.pop()
 
 

@@ -82,7 +82,7 @@ def assimilate(
 
     The result has the groups `analysis`, `forecast`, `ensemble`, `diagnostics` and `observations`.
     """
-    if background_check is not None and not background_check > 0:
+    if not (background_check is None or (np.isreal(background_check) and background_check > 0)):
         raise SettingsError(f"background_check must be positive or None, not {background_check!r}.")
     if not isinstance(leads, int | np.integer) or leads < 0:
         raise SettingsError(f"leads is a number of cycles, so it cannot be {leads!r}.")

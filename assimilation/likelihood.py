@@ -119,7 +119,7 @@ class FilterLikelihood:
         state = cycler.first(members + values.new_zeros(()))
         while not state.done:
             batch = forecaster.schedule.batch(state.index)
-            chance = Chance(self.key.child("cycles", state.index), members.device)
+            chance = Chance(self.key.child("cycles", state.index), members.device, 1)
             problem = cycler.pose(state, batch, chance.generator)
             if batch.withheld is not None:
                 problem = replace(problem, precision=problem.precision * ~batch.withheld)

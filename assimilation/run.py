@@ -128,8 +128,9 @@ class Run:
 
     def _stretch(self, state: Cycle, key: Key, recorder: Recorder) -> Cycle:
         iterative = self.method.lag or self.method.needs_gradient
-        records, room, chance = [], _STRETCH_NUMBERS, Chance(key, self.latest.device)
-        for _ in range(_ITERATIVE_STRETCH_CYCLES if iterative else _STRETCH_CYCLES):
+        cycles = _ITERATIVE_STRETCH_CYCLES if iterative else _STRETCH_CYCLES
+        records, room, chance = [], _STRETCH_NUMBERS, Chance(key, self.latest.device, cycles)
+        for _ in range(cycles):
             state, record = self.cycler.step(state, chance)
             if record is not None:
                 self.latest = record.launch

@@ -115,7 +115,7 @@ class Schedule:
         self._firsts = [np.searchsorted(s.stamps, self._limits).tolist() for s in sources]
         # Whether each cycle has observations from before its own time.
         before = [np.searchsorted(source.stamps, times - self.slack) for source in sources]
-        self._early: list[bool] = (np.array(self._firsts)[:, :-1] < before).any(0).tolist()
+        self._early: Any = (np.array(self._firsts)[:, :-1] < before).any(0).tolist()
         self._any_withheld = any(source.withholds for source in sources)
         # Apart, so that the same places at other times need no new search for neighbours.
         self._networks: dict[Any, Network] = {}

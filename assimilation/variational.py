@@ -11,7 +11,6 @@ import xarray as xr
 from pydantic import Field, field_serializer
 from torch import Tensor
 
-from mizzle.assimilation.descent import minimise
 from mizzle.assimilation.forecasting import Forecaster
 from mizzle.assimilation.initial import labelled_members
 from mizzle.assimilation.method import Method, Problem, Update
@@ -19,6 +18,7 @@ from mizzle.assimilation.noise import Colouring, Noise
 from mizzle.assimilation.transform import perturbed_values
 from mizzle.errors import ModelError, SettingsError
 from mizzle.execution.tensors import PLACEMENT, as_tensor
+from mizzle.inference.lbfgs import Descent, descend
 
 # Of the climate's covariance, where none is given.
 _USUAL_SCALE = 0.02
@@ -107,9 +107,13 @@ class Var3D(Method):
                 )
             return torch.where(precision > 0, predicted, 0.0) * precision
 
-        def cost(controls: Tensor) -> Tensor:
-            misfits = targets * precision - predict(problem.start, controls)
-            return 0.5 * (controls.square().sum(1) + misfits.square().sum(1))
+        def cost(controls: Tensor) -> tuple[Tensor, Tensor]:
+            """A column of each member's cost, and its gradient."""
+            with torch.enable_grad():
+                controls = controls.detach().requires_grad_()
+                misfits = targets * precision - predict(problem.start, controls)
+                costs = 0.5 * (controls.square().sum(1) + misfits.square().sum(1))
+                return costs.detach()[:, None], torch.autograd.grad(costs.sum(), controls)[0]
 
         def slopes() -> tuple[Tensor, ...]:
             return _slopes(partial(predict, start.mean(0)), (len(precision), root.size))
@@ -128,7 +132,10 @@ class Var3D(Method):
         else:
             guess = _inverse_hessian(*slopes()[1:]) if cheap else None
             zero = start.new_zeros(len(start), root.size)
-            controls = minimise(cost, zero, guess, self.iterations, self.tolerance)
+            search = Descent.begin(cost, zero, self.tolerance, self.iterations)
+            while not search.done:
+                search = descend(cost, search, guess)
+            controls = search.points
         start = torch.add(start, root(controls), alpha=scale)
         if not self.lag:
             return Update(start, None, window)

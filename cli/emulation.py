@@ -110,7 +110,8 @@ def run(run_file: RunFile, output: Path, **how: Any) -> None:
         print(f"Runs left out {way}; coverage is of 95% intervals.\n{validation}")
         if checks.plot:
             Path(checks.plot).parent.mkdir(parents=True, exist_ok=True)
-            mz.plots.validation(validation).savefig(checks.plot, dpi=150)
+            figure: Any = mz.plots.validation(validation)
+            figure.savefig(checks.plot, dpi=150)
     print(
         f"Wrote {output} ({len(emulator.values)} runs of {len(emulator.inputs.names)} parameters)."
     )

@@ -17,7 +17,7 @@ from mizzle.emulators.comparison import Reduced, standardise
 from mizzle.emulators.designs import require_count
 from mizzle.emulators.distribution import Emulated, Likelihood
 from mizzle.emulators.emulator import fitted
-from mizzle.emulators.ensemble import OUTPUT
+from mizzle.emulators.ensemble import OUTPUT, side_by_side
 from mizzle.emulators.next_runs import most_helpful
 from mizzle.emulators.observed import compare, facing
 from mizzle.emulators.outputs import STACK
@@ -122,7 +122,7 @@ class Calibration:
 
     def _by_output(self, cells: Tensor, leading: xr.DataArray) -> xr.Dataset:
         """`cells` has those of the observed outputs end to end, on its last axis."""
-        arrays: dict[Any, xr.DataArray] = {}
+        arrays: dict[str, xr.DataArray] = {}
         parts = self.likelihood.parts
         for part, own in zip(parts, cells.split(self.likelihood.sizes, -1), strict=True):
             names = (
@@ -131,7 +131,7 @@ class Calibration:
             for name, values in zip(names, own.chunk(len(names), -1), strict=True):
                 # A slash would be taken for a group of the fit.
                 arrays[name.replace("/", "_")] = self.emulator.output(name).label(values, leading)
-        return xr.Dataset(arrays)
+        return side_by_side(arrays)
 
     @torch.no_grad()
     def _predictions(self, fit: xr.DataTree) -> xr.Dataset:

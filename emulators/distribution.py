@@ -1,7 +1,7 @@
 """An emulator's prediction as a distribution, for use inside a model."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -115,10 +115,6 @@ class Emulated(Distribution):
         self.event_dim = len(self._event)
 
     @property
-    def arg_constraints(self) -> Mapping[str, Constraint]:
-        return {}
-
-    @property
     def support(self) -> Constraint:
         return constraints.independent(constraints.real, self.event_dim)
 
@@ -129,10 +125,6 @@ class Emulated(Distribution):
     @property
     def event_shape(self) -> Shape:
         return self._event
-
-    @property
-    def has_cdf(self) -> bool:
-        return False
 
     def _shaped(self, parts: list[Tensor]) -> Tensor:
         cells = torch.cat(parts, -1)

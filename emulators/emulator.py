@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 import xarray as xr
 from numpy.typing import NDArray
@@ -203,9 +204,9 @@ class Emulator:
     def sample(self, parameters: Any, draws: int, seed: int | None) -> Any:
         table = self.inputs.read(parameters)
         count = len(table.values)
-        if count > _MOST_JOINT_POINTS or draws < 1:
+        if count > _MOST_JOINT_POINTS or not isinstance(draws, int | np.integer) or draws < 1:
             raise SettingsError(
-                f"Joint samples need a draw or more, and at most {_MOST_JOINT_POINTS:,} points."
+                f"Joint samples need 1, 2 or more draws, and at most {_MOST_JOINT_POINTS:,} points."
             )
         self._require_room(draws * count)
         self.warn_if_outside(table)

@@ -36,13 +36,30 @@ class Container:
         if self.kind == "DataArray":
             return first.rename(self.labels[0])
         if self.kind == "Dataset" or values.ndim > 2 or table.frame.ndim > 1:
-            return first if self.kind == "Series" else xr.Dataset(arrays)
+            return first if self.kind == "Series" else side_by_side(arrays)
         if self.kind == "Series":
             return pd.Series(values[:, 0], table.index, name=self.labels[0])
         frame = pd.DataFrame(values, table.index, pd.Index(self.labels), copy=False)
         units = {name: a.attrs["units"] for name, a in arrays.items() if "units" in a.attrs}
         frame.attrs = {"units": units} if units else {}
         return frame
+
+
+def side_by_side(arrays: Mapping[str, xr.DataArray]) -> xr.Dataset:
+    """One whose places differ from an earlier one's, as stations may, gets names of its own."""
+    known: dict[Any, xr.Variable] = {}
+    apart = {}
+    for name, array in arrays.items():
+        labels = {key: array[key].variable for key in (*array.dims, *array.coords)}
+        clashing = {
+            key for key, own in labels.items() if not known.setdefault(key, own).equals(own)
+        }
+        dims = {dim for key in clashing for dim in labels[key].dims}
+        clashing |= {key for key, own in labels.items() if dims.intersection(own.dims)}
+        apart[name] = (
+            array.rename({key: f"{name}_{key}" for key in clashing}) if clashing else array
+        )
+    return xr.Dataset(apart)
 
 
 def read_outputs(data: Any, table: Table) -> tuple[xr.Dataset, Container]:

@@ -89,10 +89,10 @@ def _read(
     table = read_table(
         file, rows=rows, missing=codes, decimal=given.decimal, encoding=given.encoding
     )
-    given = given.spelt_as(list(table))
+    given = given.spelt_as(list(table.columns))
     for name in given.missing.keys() & set(table):
         table[name] = table[name].mask(table[name].isin(given.missing[name]))
-    table.attrs["units"] |= {name: given.units[name] for name in table if name in given.units}
+    table.attrs["units"] |= {name: given.units[name] for name in given.units if name in table}
     left = {
         option: {name: value for name, value in own.items() if not find_name(name, table)}
         for option in ("units", "missing")

@@ -12,6 +12,8 @@ from mizzle.emulators.marginal import Marginal
 _MAX_STEPS, _LONGEST_STEP = 80, 2.5
 # In log probability. A gain this small moves no prediction by a noticeable part of its error.
 _TOLERANCE = 0.02
+# Past this many runs a step costs more and a gain is shared among more, so the tolerance grows.
+_FEW_RUNS = 300
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ def climb(
         return found.loss + loss, found.gradient + slope, curvature
 
     theta = start.clamp(least, greatest)
+    tolerance = _TOLERANCE * max(1.0, len(marginal.points) / _FEW_RUNS) ** 3
     loss, gradient, curvature = evaluate(torch.arange(len(theta), device=theta.device), theta)
     plain, reach = curvature.clone(), torch.ones_like(loss)
     for _ in range(_MAX_STEPS):
@@ -56,7 +59,7 @@ def climb(
         stiff = curvature + torch.diag_embed(held * (1 + curvature.diagonal(0, 1, 2)) * 1e9)
         step = -torch.linalg.solve_ex(stiff, gradient).result
         length = reach * (_LONGEST_STEP / step.abs().amax(1)).clamp(max=1)
-        rows = torch.nonzero(-reach * (step * gradient).sum(1) > _TOLERANCE)[:, 0]
+        rows = torch.nonzero(-reach * (step * gradient).sum(1) > tolerance)[:, 0]
         if not len(rows):
             break
         trial = (theta + length[:, None] * step)[rows].clamp(least, greatest)

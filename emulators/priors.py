@@ -35,6 +35,11 @@ class Priors:
     @classmethod
     def of(cls, given: GivenPriors | None, inputs: Inputs | None = None) -> "Priors":
         """With `inputs`, a parameter with no prior is uniform over the range of the runs."""
+        if not isinstance(given, Mapping | None):
+            raise SettingsError(
+                "priors maps each parameter's name to a distribution, (low, high) or a number, "
+                f"and cannot be a {type(given).__name__}."
+            )
         entries = dict(given or {})
         if inputs is not None:
             for name in entries.keys() - set(inputs.names):
@@ -50,7 +55,7 @@ class Priors:
             ranges = torch.stack([inputs.low, inputs.high], 1)[inputs.free].tolist()
             pairs = zip(inputs.free_names, ranges, strict=True)
             entries = {name: entries.get(name, ends) for name, ends in pairs}
-        fixed = {k: float(v) for k, v in entries.items() if isinstance(v, int | float | np.number)}
+        fixed = {name: float(value) for name, value in entries.items() if _is_number(value)}
         unknown = {k: _distribution(k, v) for k, v in entries.items() if k not in fixed}
         if not unknown:
             raise SettingsError(
@@ -105,14 +110,19 @@ class Priors:
         return design
 
 
+def _is_number(given: Any) -> bool:
+    return isinstance(given, int | float | np.number) and bool(np.isfinite(given))
+
+
 def _distribution(name: str, given: Any) -> dist.Distribution:
     if isinstance(given, dist.Distribution):
         if given.shape or not given.proper:
             raise SettingsError(f"The prior of {name!r} must be a proper one of a single number.")
         return given
-    if np.shape(given) != (2,) or not -np.inf < given[0] < given[1] < np.inf:
+    ends = list(given) if np.shape(given) == (2,) else []
+    if not (ends and all(map(_is_number, ends)) and ends[0] < ends[1]):
         raise SettingsError(
             f"The prior of {name!r} must be a distribution from mizzle.dist, (low, high) with low "
             f"below high, or a number, not {given!r}."
         )
-    return dist.Uniform(float(given[0]), float(given[1]))
+    return dist.Uniform(*map(float, ends))

@@ -40,6 +40,11 @@ class Error:
     covariance: Any = None
     factor: Distribution | None = None
 
+    def __post_init__(self) -> None:
+        stated = self.scale is not None or self.relative or self.length is not None
+        if self.covariance is not None and stated:
+            raise SettingsError("An Error with a `covariance` takes no scale, relative or length.")
+
 
 @dataclass(frozen=True)
 class Spread:

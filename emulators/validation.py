@@ -134,6 +134,10 @@ def _in_folds(emulator: Emulator, rows: Tensor, folds: int, how: dict[str, Any])
 
 
 def _on_new_runs(emulator: Emulator, table: Table, outputs: Any) -> Triples:
+    if emulator.container.kind == "DataFrame" and isinstance(outputs, np.ndarray):
+        columns = list(emulator.container.labels)
+        if outputs.shape[1:] == (len(columns),):
+            outputs = pd.DataFrame(outputs, table.index, columns)
     runs, triples = read_outputs(outputs, table)[0], {}
     emulator.warn_if_outside(table)
     values = torch.cat(emulator.blocks(table)).to(emulator.device)

@@ -209,6 +209,9 @@ def test_a_fit_that_cannot_match_or_leaves_the_design_is_flagged(of_line):
         ({"observations": {"albedo": [1, 2]}}, "has shape"),
         ({"priors": {"mixin": (0, 1)}}, "Did you mean 'mixing'"),
         ({"priors": {"mixing": (1, 0)}}, "low below high"),
+        ({"priors": {"mixing": ("0", "1")}}, "low below high"),
+        ({"priors": {"mixing": np.nan}}, "or a number, not nan"),
+        ({"priors": [(0, 1)] * 3}, "cannot be a list"),
         ({"error": -1.0}, "not negative"),
         ({"error": {"rian": 1}}, "Did you mean 'rain'"),
         ({"error": np.array([[1, 2], [2, 1]])}, "not a covariance"),
@@ -282,6 +285,20 @@ def test_a_fit_keeps_its_predictions_and_the_designs_order(toy, of_numbers, of_f
             assert draws.dims[2:] == seen.dims and draws.attrs == seen.attrs
             assert (abs(draws.mean(("chain", "draw")) - seen) / spread).max() < 0.5
             assert 0.9 < spread.mean() / (0.5 if seen.ndim else 0.05 * seen) < 1.6
+
+
+def test_two_outputs_may_be_observed_at_different_stations(toy, observed):
+    design = toy.design(25)
+    gp = GaussianProcess().fit(design, {"tas": toy.field(design), "ts": 2 * toy.field(design)})
+
+    def at(*lats):
+        return observed.sel(lat=xr.DataArray([*lats], dims="station"), lon=60).rename(None)
+
+    stations = {"tas": at(0.0, 15.0), "ts": 2 * at(-30.0, 30.0, 45.0)}
+    fit = Calibration(gp, stations, error=0.1).infer("map", **QUIET)
+    for name, given in stations.items():
+        np.testing.assert_allclose(fit["observed_data"][name], given)
+        assert fit["posterior_predictive"][name].shape[2:] == given.shape
 
 
 def test_many_next_runs_are_all_different(of_line):

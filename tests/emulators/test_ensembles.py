@@ -22,6 +22,7 @@ def test_a_table_comes_back_as_a_table_from_any_form_of_parameters(toy, of_numbe
         np.testing.assert_allclose(of_numbers.predict(form), mean)
     for point in (new.iloc[0], new.iloc[0].to_dict()):
         np.testing.assert_allclose(of_numbers.predict(point), mean[:1])
+    assert of_numbers.score(new, toy.numbers(new).to_numpy()) > 0.999
     assert of_numbers.predict(new[:0]).shape == (0, 2)
     with pytest.raises(mz.DataError, match=r"'height'\. Did you mean 'hieght'"):
         of_numbers.predict(new.rename(columns={"height": "hieght"}))
