@@ -1,4 +1,8 @@
-"""Distributions of one variable on the real line or an interval, with torch's arguments."""
+"""Distributions of one variable on the real line or an interval, with torch's arguments.
+
+Those that torch builds by transforming another have densities of their own, here and among the
+positive ones. torch's take several times the operations, and import SymPy.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -86,6 +90,10 @@ class Gumbel(Distribution):
     def _draw(self, noise: Noise) -> Tensor:
         return torch.addcmul(self.loc, self.scale, -noise.exponential().log())
 
+    def _log_prob(self, value: Tensor) -> Tensor:
+        below = (self.loc - value) / self.scale
+        return torch.sub(below - below.exp(), self.scale.log())
+
 
 class Uniform(Distribution):
     """The same density everywhere from `low` to `high`."""
@@ -130,6 +138,11 @@ class Kumaraswamy(Distribution):
     def _draw(self, noise: Noise) -> Tensor:
         power = -torch.expm1(-noise.exponential() / self.concentration0)
         return power.pow(1 / self.concentration1)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        first, second = self.concentration1, self.concentration0
+        ends = torch.xlogy(first - 1, value) + torch.special.xlog1py(second - 1, -(value**first))
+        return torch.log(first * second).add(ends)
 
 
 class GeneralizedPareto(Distribution):

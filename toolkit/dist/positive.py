@@ -123,6 +123,11 @@ class InverseGamma(Distribution):
     def _draw(self, noise: Noise) -> Tensor:
         return torch.div(self.rate, noise.gamma(self.concentration))
 
+    def _log_prob(self, value: Tensor) -> Tensor:
+        ratio = self.rate / value
+        rising = torch.xlogy(self.concentration, ratio) - self.concentration.lgamma()
+        return torch.sub(rising, ratio + value.log())
+
 
 class FisherSnedecor(Distribution):
     """The F distribution: a ratio of variances with `df1` and `df2` degrees of freedom."""
@@ -150,6 +155,12 @@ class Weibull(Distribution):
     def _draw(self, noise: Noise) -> Tensor:
         return noise.exponential().pow(1 / self.concentration).mul(self.scale)
 
+    def _log_prob(self, value: Tensor) -> Tensor:
+        shape, logarithm = self.concentration, torch.log(value / self.scale)
+        return torch.log(shape / self.scale).add(
+            (shape - 1) * logarithm - (shape * logarithm).exp()
+        )
+
 
 class Pareto(Distribution):
     """Values above `scale`. The chance of passing x is (`scale` / x) ** `alpha`."""
@@ -158,3 +169,13 @@ class Pareto(Distribution):
 
     def __init__(self, scale: Value, alpha: Value) -> None:
         super().__init__(scale=scale, alpha=alpha)
+
+    @property
+    def support(self) -> Constraint:
+        return constraints.greater_than_eq(self.scale)
+
+    def _draw(self, noise: Noise) -> Tensor:
+        return torch.exp(noise.exponential() / self.alpha).mul(self.scale)
+
+    def _log_prob(self, value: Tensor) -> Tensor:
+        return torch.log(self.alpha / value).sub(self.alpha * torch.log(value / self.scale))

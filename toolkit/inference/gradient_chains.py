@@ -72,7 +72,7 @@ class GradientChains(MarkovChains):
         start = find_start(trial, key.child("start"), progress, at_least=self.chains)
         longest = min(_TRIAL_WARMUP, self.max_warmup) if density.nested else self.max_warmup
         warm = self._warm_up(trial, start, longest, key, progress)
-        loose = _loosely_held(trial, density.nested, warm.chains.gradient)
+        loose = _loosely_held(trial, density.nested, warm.chains)
         if density.nested and not (warm.mixed and loose == density.nested):
             values = trial.values(warm.chains.points[:: self.lanes(trial)], key)
             trial = density.uncentring(loose, key) if loose else density
@@ -134,11 +134,20 @@ class GradientChains(MarkovChains):
         }
 
 
-def _loosely_held(uncentred: Density, nested: list[str], gradient: Tensor) -> list[str]:
+def _loosely_held(uncentred: Density, nested: list[str], chains: Chains) -> list[str]:
     """The sites that their prior holds about as tightly as the data do. They stay uncentred.
 
     The others would make a thin, curved ridge with their scale, and have no funnel as written.
     """
-    # A standard draw's mean squared slope is 1 plus the data's precision over the prior's.
-    slopes = uncentred.layout.unpack(gradient / uncentred.spread)
-    return [n for n in nested if slopes[n + STANDARDISED].abs().median() < _STEEPEST_UNCENTRED]
+    slopes = uncentred.layout.unpack(chains.gradient / uncentred.spread)
+    draws = uncentred.unpack(chains.points)
+
+    def is_loose(label: str) -> bool:
+        # A standard draw's mean squared slope is 1 plus the data's precision over the prior's.
+        gentle = slopes[label].abs().median() < _STEEPEST_UNCENTRED
+        # Data that fix only sums, as of a random walk's steps, leave each entry its variance. An
+        # unknown centre and scale lend it some in any case, and more where the entries are few.
+        variances = draws[label].var(0)
+        return bool(gentle or variances.median() > 0.5 + 2 / variances.numel())
+
+    return [name for name in nested if is_loose(name + STANDARDISED)]
