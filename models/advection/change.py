@@ -40,7 +40,7 @@ def with_change(wind: Series, frames: Frames, level: Level, carry: Carry) -> Tra
 
     def problem(index: int) -> Problem:
         share = durations[index] / typical
-        spread = diffuse(level.images[index], *(change[1] * share * stretch))
+        spread = diffuse(level.images[index], *(change[1] * share * stretch).float())
         predicted, weight = carry(level, spread * torch.exp(change[0] * share), index, index + 1)
         before, earlier_weight = carry(level, level.images[index - 1], index - 1, index + 1)
         first, second = (
@@ -54,7 +54,10 @@ def with_change(wind: Series, frames: Frames, level: Level, carry: Carry) -> Tra
     if usable:
         # The common value is only a point to expand about, so a sample of intervals will do.
         for _ in range(_MAX_SWEEPS):
-            sums = [bands.sums(problem(index)) for index in usable[:: max(1, len(usable) // 4)]]
+            sums = [
+                bands.sums(bands.spectra(problem(index)))
+                for index in usable[:: max(1, len(usable) // 4)]
+            ]
             total = Sums.total(sums)
             weights = bands.weights(total, len(sums))
             jacobian, score = weighted(total.jacobian, weights), weighted(total.score, weights)

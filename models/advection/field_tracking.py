@@ -87,10 +87,7 @@ def _about_zero(likelihood: Quadratic, motion: Motion) -> Quadratic:
 
 def track_field(frames: Frames, count: int, variability: float) -> FieldTracks:
     start = first_look(frames, _MOST_PIXELS)
-    levels = [
-        level._replace(images=level.images.float())
-        for level in coarsened(start.levels, _COARSEST_SIDE)
-    ]
+    levels = coarsened(start.levels, _COARSEST_SIDE)
     lattice = Lattice(frames.images[0])
     nodes = lattice.nodes(count)
     basis = lattice.basis(nodes)

@@ -31,7 +31,8 @@ class Level(NamedTuple):
 def standardise(frames: Frames, most_pixels: int) -> tuple[Tensor, int]:
     """The frames in units of their own spread, with NaN where they say nothing about motion.
 
-    They are coarsened to at most `most_pixels` each, by the factor that is returned too.
+    They are coarsened to at most `most_pixels` each, by the factor that is returned too. They are
+    in float32, which is quicker and far finer than any frame's noise.
     """
     given, factor = frames.images.to_numpy(), 1
     while given[0].size > most_pixels * factor**2 and min(given.shape[1:]) >= 64 * factor:
@@ -57,7 +58,8 @@ def standardise(frames: Frames, most_pixels: int) -> tuple[Tensor, int]:
     known -= centre
     values /= np.abs(known, out=known).mean()
     del known
-    images = torch.from_numpy(values)
+    images = torch.from_numpy(values).float()
+    del values
     return images.masked_fill_(_fixed_features(images), math.nan), factor
 
 

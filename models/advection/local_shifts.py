@@ -14,7 +14,7 @@ from torch import Tensor
 from mizzle.models.advection.filters import slopes
 from mizzle.models.advection.images import Level
 from mizzle.models.advection.motion import Motion, fetch
-from mizzle.models.advection.regression import Bands, Problem, Sums, weighted
+from mizzle.models.advection.regression import Bands, Problem, Spectra, Sums, weighted
 
 # The bands' weights come from at most this many intervals.
 _SAMPLE = 6
@@ -45,10 +45,15 @@ class Evidence(NamedTuple):
 def measure(level: Level, motion: Motion) -> Evidence:
     bands = Bands(level.images, symmetric=True)
     lattice, count = motion.lattice, len(motion.durations)
-    sample = {i: _problem(level, motion, i) for i in range(0, count, math.ceil(count / _SAMPLE))}
-    sums = [bands.sums(problem) for problem in sample.values()]
+
+    def aligned(index: int) -> tuple[Problem, Spectra]:
+        problem = _problem(level, motion, index)
+        return problem, bands.spectra(problem)
+
+    sample = {index: aligned(index) for index in range(0, count, math.ceil(count / _SAMPLE))}
+    sums = [bands.sums(spectra) for _, spectra in sample.values()]
     if not any(s.gram.any() for s in sums):
-        sums = [bands.sums(_problem(level, motion, index)) for index in range(count)]
+        sums = [bands.sums(aligned(index)[1]) for index in range(count)]
     total = Sums.total(sums)
     weights = bands.weights(total, len(sums))
     colour, density, support = _spectral_summary(bands, total, weights)
@@ -56,8 +61,8 @@ def measure(level: Level, motion: Motion) -> Evidence:
     down, across = (w.to(level.images) for w in lattice.pooling(level.factor))
     pooled = []
     for index in range(count):
-        problem = sample.pop(index, None) or _problem(level, motion, index)
-        residual, first, second = bands.whitened(problem, weights)
+        problem, spectra = sample.pop(index, None) or aligned(index)
+        residual, first, second = bands.whitened(spectra, weights)
         slope, noise = (first + second) / 2, (first - second) / 2
         fields = [*(slope * residual), *_products(slope), *_products(noise)]
         weight, unfiltered = problem.window.square(), (problem.first + problem.second).square()
@@ -119,8 +124,8 @@ def _spectral_summary(bands: Bands, total: Sums, weights: Tensor) -> tuple[float
     These are: the score's variance over what white residuals would give it; the independent values
     that a pixel is worth; and the support for a pair of frames' being related.
     """
-    signal, power, noise = (x.double() for x in (*total.traces(), total.noise))
-    weights, sizes, pixels = weights.double(), bands.sizes.double(), bands.shape.numel()
+    (signal, power), noise = total.traces(), total.noise
+    sizes, pixels = bands.sizes.double(), bands.shape.numel()
     colour = weighted(power * noise, weights**2) / weighted(power, weights)
     colour = colour / (weighted(noise * sizes, weights) / pixels)
     density = weighted(power, weights) ** 2 / weighted(power**2 / sizes, weights**2) / pixels

@@ -48,7 +48,7 @@ def search(level: Level, durations: Tensor) -> Match:
     for image, known in zip(level.images[1:], level.known[1:], strict=True):
         earlier, later = later, _octaves(image, known, padded)
         found.append(_peaks(_scores(earlier, later, padded, reach), reach))
-    scores, shifts = (torch.stack(parts) for parts in zip(*found, strict=True))
+    scores, shifts = (torch.stack(parts).double() for parts in zip(*found, strict=True))
     chosen, support = _consensus(scores, shifts, durations, math.log(shape.numel()) + 16)
     return Match(chosen * level.factor, support)
 

@@ -31,8 +31,17 @@ class Problem(NamedTuple):
     window: Tensor
 
 
+class Spectra(NamedTuple):
+    """A problem's waves that are kept."""
+
+    residual: Tensor
+    first: Tensor
+    second: Tensor
+    instrument: Tensor
+
+
 class Sums(NamedTuple):
-    """For each band, the products that a fit needs."""
+    """For each band, the products that a fit needs, in float64."""
 
     score: Tensor  # band, 2
     jacobian: Tensor  # band, 2, 2
@@ -65,7 +74,7 @@ class Bands:
         self.multiplicity = 2 - (self.kept % (self.shape[1] // 2 + 1) == 0).to(like.dtype)
         self.sizes = torch.bincount(self.band, self.multiplicity).clamp(min=1)
 
-    def _spectra(self, problem: Problem) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def spectra(self, problem: Problem) -> Spectra:
         window = problem.window
         area = window.sum().clamp(min=1e-30)
 
@@ -77,15 +86,15 @@ class Bands:
         # One field at a time: a stack of large ones would be paged in afresh at every call.
         spectra = torch.stack([*map(spectrum, (problem.residual, *problem.first, *problem.second))])
         residual, first, second = spectra[0], spectra[1:3], spectra[3:]
-        return residual, first, second, (first + second) / 2 if self.symmetric else first
+        return Spectra(residual, first, second, (first + second) / 2 if self.symmetric else first)
 
     def _sum(self, first: Tensor, second: Tensor) -> Tensor:
         products = (first.real * second.real + first.imag * second.imag) * self.multiplicity
         totals = products.new_zeros(*products.shape[:-1], len(self.sizes))
-        return totals.index_add_(-1, self.band, products).movedim(-1, 0)
+        return totals.index_add_(-1, self.band, products).movedim(-1, 0).double()
 
-    def sums(self, problem: Problem) -> Sums:
-        residual, first, second, instrument = self._spectra(problem)
+    def sums(self, spectra: Spectra) -> Sums:
+        residual, first, second, instrument = spectra
         jacobian = self._sum(first[:, None], second)
         return Sums(
             self._sum(instrument, residual),
@@ -103,10 +112,9 @@ class Bands:
         weights = coherent / (noise + 1e-8 * noise.max() + 1e-20)
         return weights / weights.max().clamp(min=1e-300)
 
-    def whitened(self, problem: Problem, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def whitened(self, spectra: Spectra, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The residual and both views, filtered so that their products are weighted by band."""
-        residual, first, second, _ = self._spectra(problem)
-        roots = weights[self.band].sqrt()
+        (residual, first, second, _), roots = spectra, weights.sqrt().float()[self.band]
         images = torch.stack([self._image(part * roots) for part in (residual, *first, *second)])
         return images[0], images[1:3], images[3:]
 
@@ -116,22 +124,22 @@ class Bands:
         image: Tensor = torch.fft.irfft2(half.view(rows, -1), self.shape, norm="ortho")
         return image
 
-    def tile_scores(self, problem: Problem, weights: Tensor, shift: Tensor) -> Tensor:
+    def tile_scores(self, spectra: Spectra, weights: Tensor, shift: Tensor) -> Tensor:
         """What each tile adds to the weighted score; their scatter measures its error.
 
         There are two tilings: of the later frame, and of the earlier one, `shift` pixels behind.
         """
-        residual, _, _, instrument = self._spectra(problem)
+        residual, _, _, instrument = spectra
         rows, columns = self.shape
         down, across = (max(1, min(_TILES_A_SIDE, size // _SMALLEST_TILE)) for size in self.shape)
-        roots = weights[self.band].sqrt()
+        roots = weights.sqrt().float()[self.band]
         errors = self._image(residual * roots)
         scores = [self._image(part * roots).mul_(errors)[None] for part in instrument]
         behind = [score.roll((-shift).round().long().tolist(), (1, 2)) for score in scores]
         pooled = [
             torch.nn.functional.adaptive_avg_pool2d(x, (down, across)) for x in scores + behind
         ]
-        means = torch.cat(pooled).view(2, 2, -1)
+        means = torch.cat(pooled).double().view(2, 2, -1)
         return (means - means.mean(2, keepdim=True)) * (rows * columns / (down * across))
 
 

@@ -46,10 +46,11 @@ class Score(NamedTuple):
 
     @classmethod
     def of(cls, bands: Bands, problem: Problem, weights: Tensor, shift: Tensor) -> "Score":
-        sums = bands.sums(problem)
+        spectra = bands.spectra(problem)
+        sums = bands.sums(spectra)
         return cls(
             weighted(sums.score, weights),
-            bands.tile_scores(problem, weights, shift),
+            bands.tile_scores(spectra, weights, shift),
             stationary_covariance(sums, weights, problem.window),
             weighted(sums.jacobian, weights),
             weighted(sums.gram, weights),

@@ -45,6 +45,7 @@ def track(frames: Frames) -> Tracks:
 
 def _carried(image: Tensor, known: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
     """`image` moved by `shift`, and a weight that fades where it is not known."""
+    shift = shift.to(image)
     moved = translate(image, *shift)
     fades = []
     for size, offset in zip(moved.shape, shift.tolist(), strict=True):
@@ -69,7 +70,7 @@ def _refine_shifts(level: Level, shifts: Tensor, *, errors: bool) -> tuple[Tenso
     moving = [index for index in range(len(shifts)) if shifts[index].isfinite().all()]
     sums: dict[int, Sums] = {}
     for _ in range(_MAX_SWEEPS if errors else 2):
-        sums |= {index: bands.sums(problem(index)) for index in moving}
+        sums |= {index: bands.sums(bands.spectra(problem(index))) for index in moving}
         weights = bands.weights(Sums.total(sums.values()), len(sums))
         steps = {index: _shift_step(sums[index], weights) for index in moving}
         for index, step in steps.items():
