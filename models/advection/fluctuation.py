@@ -147,6 +147,6 @@ class Fluctuating(Distribution):
         )
         # Plain products, as vmap would give each draw its own copy of a batch of matrices.
         every = torch.stack([row @ mixing.flatten(0, 1).T for mixing, row in pairs], -2)
-        every = every.unflatten(-1, (len(PERSISTENCE), -1))
+        every = torch.unflatten(every, -1, (len(PERSISTENCE), -1))
         index = persistence[..., None, None].expand(*series, 1, noise.shape[-1])
         return every.gather(-2, index)[..., 0, :].add(self.loc[..., None])

@@ -61,7 +61,7 @@ def measure(level: Level, motion: Motion) -> Evidence:
     down, across = (w.to(level.images) for w in lattice.pooling(level.factor))
     pooled = []
     for index in range(count):
-        problem, spectra = sample.pop(index, None) or aligned(index)
+        problem, spectra = sample.pop(index) if index in sample else aligned(index)
         residual, first, second = bands.whitened(spectra, weights)
         slope, noise = (first + second) / 2, (first - second) / 2
         fields = [*(slope * residual), *_products(slope), *_products(noise)]
