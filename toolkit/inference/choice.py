@@ -1,5 +1,6 @@
 """From a method's name to its settings, and the choice that "auto" makes."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +22,7 @@ from mizzle.inference.prior_sampling import Importance, Rejection
 from mizzle.inference.smc import MAX_SIZE, SMC
 from mizzle.inference.svi import SVI
 from mizzle.program.density import Density
+from mizzle.program.tracing import Program
 
 _LARGEST_FOR_SMC = 12
 _LARGEST_COSTLY_FOR_SMC = 32
@@ -87,7 +89,7 @@ class Auto(Method):
         if size > MAX_SIZE // 8:
             return hmc, count, None
         if size > _LARGEST_FOR_SMC or density.nested:
-            count += f", and the scale of {density.nested[0]!r} is one" if density.nested else ""
+            count += f", and {density.nested[0]!r} has a drawn scale" if density.nested else ""
             return hmc, count, SMC(ess=self.ess, particles=max(particles, 128 * size))
         return smc, count, HMC(ess=self.ess, max_warmup=200, max_transitions=300)
 
@@ -111,22 +113,22 @@ def _reaches_as_far(density: Density, second: Outcome, first: Outcome) -> bool:
 
 
 def _run(method: Method, density: Density, key: Key, progress: Progress) -> Outcome:
-    require_suitable(method, density)
+    require_suitable(method, density.program, density.rounded)
     outcome = method.run(density, key.child(method.name), progress)
     outcome.method = method
     return outcome
 
 
-def require_suitable(method: Method, density: Density) -> None:
-    if method.needs_gradient and density.program.context.costly:
+def require_suitable(method: Method, program: Program, unsummed: Sequence[str] = ()) -> None:
+    if method.needs_gradient and program.context.costly:
         raise GradientError(
             f"{method.name} follows gradients, and an outside simulator or an average of a chaotic "
             "run has none. Use method='auto', 'smc', 'mh', 'eki' or 'eks', or an emulator."
         )
-    if method.needs_gradient and density.rounded:
+    if method.needs_gradient and unsummed:
         raise ModelError(
             f"{method.name} follows gradients, but these discrete sites cannot be summed out of a "
-            f"continuous posterior: {listing(density.rounded)}. Use method='mh' or 'enumerate'."
+            f"continuous posterior: {listing(unsummed)}. Use method='mh' or 'enumerate'."
         )
 
 

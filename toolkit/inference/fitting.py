@@ -71,10 +71,12 @@ def infer(
     key, shown = journal.key, Progress(progress, journal)
     program = Program.inspect(model, Context(placement, workers=Workers(client)), key, memory)
     check_names(program)
+    # Here too, since laying out the coordinates can cost a simulator runs.
+    require_suitable(chosen, program)
     compiler = None if compile is False else Compiler(at_once=bool(compile))
     density = Density(program, key, compiler)
     program.warn_if_slow(density.executor)
-    require_suitable(chosen, density)
+    require_suitable(chosen, program, density.rounded)
     _remark_on(program, chosen)
 
     identify = partial(_identity, density, chosen, compile)

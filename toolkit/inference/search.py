@@ -38,6 +38,8 @@ class Peak:
     log_density: float
     log_mass: float
     reached: bool
+    # Whether the climb was cut short on its way up.
+    rising: bool
     # Of the climbers that began at the best prior draws, those that ended here.
     share: float
 
@@ -94,7 +96,9 @@ def find_start(density: Density, key: Key, progress: Progress, at_least: int = 4
     draws = best_draws(density, key, at_least)
     if density.size > MAX_NEWTON_SIZE:
         return Start(draws, [])
-    peaks = [peak for peak in climb(density, draws, key, progress) if peak.reached]
+    found = climb(density, draws, key, progress)
+    # An unfinished climb is still a better start than a prior draw, unless it is down a funnel.
+    peaks = [peak for peak in found if peak.reached or (peak.rising and not density.nested)]
     return Start(draws, [p for p in weighty(peaks) if _is_roughly_gaussian(density, p, key)])
 
 
@@ -189,7 +193,8 @@ def _distinct_peaks(state: _Climb, leaders: int) -> list[Peak]:
             near = torch.linalg.solve_ex(factor, (state.points - point).T).result.norm(dim=0) < 3
             height, mass = float(state.log_density[index]), float(log_mass[index])
             share = float(near[:leaders].double().mean())
-            peaks.append(Peak(point, factor, height, mass, bool(reached[index]), share))
+            ended = bool(reached[index]), bool(state.climbing[index])
+            peaks.append(Peak(point, factor, height, mass, *ended, share))
             left &= ~near
     return sorted(peaks, key=lambda peak: -peak.log_mass)
 

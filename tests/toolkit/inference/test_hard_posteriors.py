@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -70,7 +71,13 @@ def test_far_apart_modes_get_their_weights(method, seed):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
-    ("size", "narrow", "broad"), [(4, 0.1, 0.5), (6, 0.2, 0.4), (8, 0.1, 0.3), (13, 0.2, 0.4)]
+    ("size", "narrow", "broad"),
+    [
+        (4, 0.1, 0.5),
+        (6, 0.2, 0.4),
+        (8, 0.1, 0.3),
+        pytest.param(13, 0.2, 0.4, marks=pytest.mark.slow),
+    ],
 )
 def test_a_narrow_mode_beside_a_broad_one_is_found(size, narrow, broad, seed):
     def model():
@@ -185,6 +192,20 @@ def test_a_run_that_missed_the_peak_is_refilled_from_the_others():
     before = Population(points, log_weights, log_weights)
     after = before.resampled(log_weights, torch.Generator().manual_seed(0))
     assert (after.points[0] >= 8).all() and after.points[1:].sort(1).values.equal(points[1:])
+
+
+def test_auto_takes_the_chains_where_particles_lag_far_behind():
+    def model():
+        mz.sample("y", dist.Normal(mz.sample("x", dist.Normal(0, 1)), 0.01), obs=0.0)
+
+    def lagging(self, density, key, progress):
+        points = density.draw_prior(100, key) + 10
+        stats = {"lp": density.log_density(points)}
+        return Outcome(density.values(points, key), (1, 100), stats, problems=["Not settled."])
+
+    with mock.patch.object(mz.SMC, "run", lagging):
+        result = fit(model, "auto", 0)
+    assert result.attrs["method"] == "hmc" and result.attrs["converged"]
 
 
 def test_many_unknowns_reach_their_peak_without_hessians():
