@@ -114,7 +114,9 @@ class Dynamics(abc.ABC):
         """The variables and diagnostics that `data` hold, whatever their letter case."""
         fields, found = self.fields, {}
         for name in fields:
-            own = find_name(name, [key for key in data.data_vars if key == name or key not in fields])
+            own = find_name(
+                name, [key for key in data.data_vars if key == name or key not in fields]
+            )
             if own == name or (own and find_name(own, fields) == name):
                 found[name] = data[own].rename(name)
         return found

@@ -55,8 +55,8 @@ class Series:
         data = in_units_of(forcing.data.sortby(time), forcing.units, self.owner)
         dims = dynamics.grid.dims_of(data)
         self.values: NDArray[np.float64] = dynamics.grid.align(data, dims, self.owner, [time])
-        gaps = ~np.isfinite(self.values).reshape(len(self.times), -1).all(1)
-        if gaps.any():
+        gaps = np.flatnonzero(~np.isfinite(self.values).reshape(len(self.times), -1).all(1))
+        if len(gaps):
             raise DataError(
                 f"{self.owner} has missing values at {time} = "
                 f"{listing(self.labels.to_index()[gaps], 3)}. Fill them, as with .interpolate_na()."

@@ -87,7 +87,9 @@ class Batch:
         return as_tensor(values.reshape(self.size, *values.shape[self.labels.ndim :]))
 
 
-def own_starts(dynamics: "Dynamics", params: State, count: int, generator: torch.Generator) -> State:
+def own_starts(
+    dynamics: "Dynamics", params: State, count: int, generator: torch.Generator
+) -> State:
     """So many of the model's own initial states, along a new first axis."""
     starts = [dynamics.initial_state(row(params, index), generator) for index in range(count)]
     return {n: torch.stack([as_tensor(start[n]) for start in starts]) for n in dynamics.variables}

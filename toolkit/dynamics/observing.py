@@ -39,7 +39,9 @@ class Observation:
         owner = f"The error of {self.name!r}"
         error = in_units_of(error, self.units, owner, {"long_name": "error"})
         if not set(error.dims) <= set(self.data.dims):
-            raise DataError(f"{owner} lies along {error.dims}, and the data along {self.data.dims}.")
+            raise DataError(
+                f"{owner} lies along {error.dims}, and the data along {self.data.dims}."
+            )
         try:
             spread = error.reindex_like(self.data).variable.set_dims(dict(self.data.sizes))
         except ValueError as cause:
@@ -65,7 +67,9 @@ class Observation:
             axis, labels = self.grid.coords[dim], named[dim]
             if not labels.to_index().is_unique:
                 return False
-            found = match_labels(dim, axis.to_index(), axis.attrs, labels, f"Variable {self.name!r}")
+            found = match_labels(
+                dim, axis.to_index(), axis.attrs, labels, f"Variable {self.name!r}"
+            )
             if np.count_nonzero(found >= 0) < len(labels):
                 return False
         return True
@@ -118,5 +122,3 @@ def placed(dynamics: Dynamics, fields: xr.Dataset) -> tuple[dict[str, Observatio
             raise DataError(f"Every observation of {name!r} is missing, or has no {dim}.")
         observed[name] = Observation(dynamics, name, array.transpose(dim, ...))
     return observed, data[dim]
-
-

@@ -1,4 +1,4 @@
-"""How a run's misfit at one time follows from that at the last, as it does if the model is wrong."""
+"""How each misfit of a run follows from the last, as it does where the model is wrong."""
 
 import math
 from collections.abc import Sequence
@@ -41,7 +41,9 @@ class Residuals:
         earlier, later = self._pairs(standard)
         misfit = float(standard.square().mean().sqrt())
         correlation = float(earlier @ later / (earlier.norm() * later.norm()))
-        advice = "so the intervals are too narrow. Leave out `error`, to fit it with its correlation."
+        advice = (
+            "so the intervals are too narrow. Leave out `error`, to fit it with its correlation."
+        )
         if misfit > _MOST_MISFIT and len(standard) > 2:
             return [f"The fit misses {name!r} by {misfit:.2g} times its stated error, {advice}"]
         least = max(_MOST_CORRELATION, _SIGNIFICANT / math.sqrt(len(later) or 1))

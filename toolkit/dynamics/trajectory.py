@@ -75,7 +75,7 @@ def trajectory_model(
         return sample(site, value, dims=dims or None, units=units) if is_prior else value
 
     def review(draw: Mapping[str, Tensor]) -> list[str]:
-        """A step that is too long, or errors that are too small, give a fit that only looks good."""
+        """Too long a step, or too small an error, gives a fit that looks too good."""
         drawn = dynamics.complete(values | {name: draw.get(name, values[name]) for name in names})
         start = {name: draw.get(f"initial_{name}", value) for name, value in starts.items()}
         scales = {name: draw.get(f"{name}_error", value) for name, value in errors.items()}

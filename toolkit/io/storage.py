@@ -34,7 +34,13 @@ __all__ = [
 ]
 
 FORMAT_VERSION = 1
-_DECODERS = ("mask_and_scale", "decode_times", "decode_timedelta", "concat_characters", "decode_coords")
+_DECODERS = (
+    "mask_and_scale",
+    "decode_times",
+    "decode_timedelta",
+    "concat_characters",
+    "decode_coords",
+)
 
 
 def provenance() -> dict[str, str]:

@@ -26,7 +26,12 @@ class Fading(mz.ODE):
 def seen_at(dims, kilometres, **attrs):
     coords = {"time": TIMES, "x": (dims, kilometres, {"units": "km"})}
     places = xr.Dataset(coords=coords)
-    return (np.exp(-0.3 * places["time"]) * places["x"]).rename("t").drop_attrs(deep=False).assign_attrs(attrs)
+    return (
+        (np.exp(-0.3 * places["time"]) * places["x"])
+        .rename("t")
+        .drop_attrs(deep=False)
+        .assign_attrs(attrs)
+    )
 
 
 @pytest.mark.parametrize(

@@ -223,3 +223,17 @@ def test_a_forecast_runs_along_the_time_for_which_it_is_valid(raw_file):
     dataset = mz.open_observations(path)
     assert stamps(dataset) == ["2000-01-01 06:00", "2000-01-01 12:00"]
     assert dataset["v"].dims == ("time", "x") and "time" not in dataset["XLAT"].dims
+
+
+@pytest.mark.parametrize("west", [0, -180, 140])
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("dims", [("time", "lat", "lon"), ("lon", "lat", "time")])
+def test_a_large_field_is_flipped_and_rolled_like_a_small_one(tmp_path, west, step, dims):
+    lon = (west + np.arange(0, 360 if west <= 0 else 90, 2.0))[::step]
+    coords = {"time": np.arange(25), "lat": np.arange(89.0, -90, -2), "lon": lon}
+    axes = xr.Dataset(coords=coords)
+    field = 1e6 * axes["time"] + 1e3 * axes["lat"] + axes["lon"] % 360
+    field.transpose(*dims).to_dataset(name="v").to_netcdf(tmp_path / "large.nc")
+    v = mz.open_observations(tmp_path / "large.nc")["v"]
+    assert (v == 1e6 * v["time"] + 1e3 * v["lat"] + v["lon"] % 360).all() and v.size == field.size
+    assert (v["lat"].diff("lat") == 2).all() and (v["lon"].diff("lon") == 2).all()

@@ -258,10 +258,31 @@ def test_what_is_unusual_far_down_a_long_table_is_seen(text_file, separator):
     assert len(table) == 3002 and table["v"].sum() == sum(range(3000)) + 0.5
     assert table.iloc[2000].tolist() == ["two lines", pd.Timestamp("2001-02-01"), 0.5]
     assert table.iloc[2001].isna().tolist() == [False, True, True]
-    with pytest.raises(mz.DataError, match="'v' on line 3008 .* holds 'lost'"):
+    with pytest.raises(mz.DataError, match=r"'v' on line 3008 .* holds 'lost'"):
         read_table(text_file(text.replace(f"{separator}2999", f"{separator}lost")))
 
 
 def test_files_whose_years_are_abbreviated_join(text_file, tmp_path):
     text_file("Yr,v\n999,1\n", "a.csv"), text_file("Yr,v\n1850,2\n", "b.csv")
     assert mz.open_observations(tmp_path / "*.csv")["yr"].values.tolist() == [999, 1850]
+
+
+def test_a_table_that_is_read_in_pieces_is_the_same(text_file, monkeypatch):
+    rows = [f'"s{n}",2001-01-01 {n % 24:02}:00,{n},{n / 4}' for n in range(600)]
+    rows[-1] = '"last",2001-01-02,NA,"1,234"'
+    path = text_file("\n".join(["note,date,count,v", *rows, ""]))
+    with pytest.raises(mz.DataError, match=r"line 601 .*'1,234'|'1,234'.*decimal"):
+        read_table(text_file(path.read_text().replace(".", ""), "whole.csv"))
+    whole = read_table(path)
+    monkeypatch.setattr("mizzle.io.tables.body._CELLS_AT_ONCE", 400)
+    pd.testing.assert_frame_equal(read_table(path), whole)
+    pd.testing.assert_frame_equal(
+        read_table(text_file(path.read_text().rpartition('"last')[0])),
+        whole[:-1],
+        check_dtype=False,
+    )
+    assert whole["v"][599] == 1234
+    for line in (3, 102, 103):
+        with pytest.raises(mz.DataError, match=rf"Line {line} .* in column 5"):
+            stray = [row + ",7" * (n == line - 2) for n, row in enumerate(rows)]
+            read_table(text_file("\n".join(["note,date,count,v", *stray, ""])))

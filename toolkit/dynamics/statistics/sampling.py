@@ -92,7 +92,9 @@ class Averages:
         stores = (anomalies @ tied).cumsum(1)
         stores = (stores - stores.mean(1, keepdims=True)).reshape(runs * length, -1)
         ends = of_statistics(0 * rest, 2 * stores.T @ stores / length)
-        return cls(mean, count, steady / count + ends / count**2, steady, stored, memory, resolution)
+        return cls(
+            mean, count, steady / count + ends / count**2, steady, stored, memory, resolution
+        )
 
     def covariance_of(self, weights: Floats) -> Floats:
         """That of an average with `weights` in time that rise from zero and fall back smoothly."""

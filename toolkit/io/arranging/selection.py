@@ -44,8 +44,8 @@ def chosen(name: str, coordinate: xr.Variable, wanted: Any) -> NDArray[np.bool_]
 def select(contents: Contents, selections: Mapping[str, Any]) -> None:
     """Keep only `selections`. One label that picks one entry drops its dimension."""
     for key, wanted in selections.items():
-        labels = contents.coordinates - set(contents.bounds.values())
-        name = counterpart(key, {}, {own: contents.variables[own].attrs for own in labels})
+        known = contents.coordinates - set(contents.bounds.values())
+        name = counterpart(key, {}, {own: contents.variables[own].attrs for own in known})
         name = name or require_name(key, contents.coordinates, "coordinate", contents.path)
         coordinate = contents.variables[name]
         if coordinate.ndim > 1:

@@ -157,7 +157,7 @@ def _year_last_dates(cells: Texts, where: Where, *, dotted: bool, digits: int) -
     readings.sort(key=lambda reading: reading[0].isna().sum())
     days, iso = readings[0]
     if len(readings) == 2 and readings[1][0].notna().all() and not days.equals(readings[1][0]):
-        label = cells.index[(days != readings[1][0]).to_numpy()[codes].argmax()]
+        label = cells.index[int((days != readings[1][0]).to_numpy()[codes].argmax())]
         raise DataError(
             f"{where(label)} holds {cells[label]!r}, which may have the day or the month first. "
             "State date_format = '%d/%m/%Y' or '%m/%d/%Y'."

@@ -83,7 +83,9 @@ def decode(
     if verdict.sentinels is None:
         # Floats that were masked in place are NaN by now.
         rest = stored[~masked] if count and values is not stored else stored
-        codes = find_sentinels(rest if count or any(map(is_code, span)) else span, rules.least_sentinel)
+        codes = find_sentinels(
+            rest if count or any(map(is_code, span)) else span, rules.least_sentinel
+        )
         # Packing spreads real values over all the small positive codes.
         verdict.sentinels = [code for code in codes if not _is_packed(attrs) or code <= -999]
     for code in verdict.sentinels:

@@ -42,7 +42,7 @@ class Body:
 
     def parse(self, columns: Sequence[str] | None, options: Options) -> pd.DataFrame:
         decimal = options.decimal or self._decimal(columns)
-        raw = self._read_all(decimal, options)
+        raw = self._read_all(decimal or ".", options)
         if self.layout.separator == " ":
             self._require_whole_rows(raw)
         parsed = {
@@ -111,18 +111,18 @@ class Body:
                     "is missing. Write NA in its place."
                 )
 
-    def _decimal(self, columns: Sequence[str] | None) -> str:
-        """It is judged on the first rows, and on the first that could have a decimal comma."""
+    def _decimal(self, columns: Sequence[str] | None) -> str | None:
+        """Judged on the first rows, and the first that could have a comma. None if none has one."""
         separator, count = self.layout.separator, _LINES_FOR_THE_DECIMAL_MARK
         lines, mark = self.layout.lines, '"' if separator == "," else ","
         if not lines.has(mark) or not len(marked := self.rows[lines.counts(mark)[self.rows] > 0]):
-            return "."
+            return None
         raw = self._read(np.union1d(self.rows[:count], marked[:count]), object)
         numeric = [i for i in range(len(self.names)) if self._kind(raw[i], i, None) == "number"]
         texts = {index: self._texts(raw[index].drop_duplicates(), index) for index in numeric}
         wanted = [texts[index] for index in self._wanted(raw, columns).values() if index in texts]
         if not any("," in "".join(column.tolist()) for column in wanted):
-            return "."
+            return None
         return cells.decimal_mark(
             pd.concat(texts), separator, lambda label: self._where(label[0])(label[1])
         )
@@ -149,7 +149,7 @@ class Body:
         return {n: positions[require_name(n, positions, "column", self.file)] for n in columns}
 
     def _parse_column(
-        self, column: cells.Texts, index: int, decimal: str, options: Options
+        self, column: cells.Texts, index: int, decimal: str | None, options: Options
     ) -> "pd.Series[Any]":
         """A text that recurs is parsed once, under the line where it first appears."""
         if isinstance(column.dtype, pd.DatetimeTZDtype):
@@ -165,6 +165,7 @@ class Body:
         distinct = column[np.diff(np.maximum.accumulate(codes), prepend=-1) > 0]
         values = self._texts(distinct, index)
         if kind == "number":
+            decimal = decimal or cells.decimal_mark(values, self.layout.separator, where)
             values = cells.parse_numbers(values, decimal, where)
         elif kind == "date":
             values = cells.parse_dates(values, where, options.date_format, options.calendar)
