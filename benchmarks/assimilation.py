@@ -1,7 +1,7 @@
 """Data assimilation: the tables of docs/benchmarks/assimilation.md.
 
 python benchmarks/assimilation.py scores [NAME ...]
-python benchmarks/assimilation.py speed | defaults | size
+python benchmarks/assimilation.py speed | defaults | size | networks
 """
 
 import sys
@@ -9,6 +9,7 @@ import warnings
 
 import numpy as np
 import torch
+import xarray as xr
 from harness import peak_megabytes, peer, print_header, print_row, timed
 
 import mizzle as mz
@@ -129,10 +130,23 @@ def size():
     print_row(10**6, 40, seconds, "", peak_megabytes() / 1e3)
 
 
+def networks():
+    """An LETKF with as many observations as sites: at the same places, or at new ones each time."""
+    model, observed, truth = observed_ring(40_000, 10)
+    options = {"members": 20, "half_width": 7.3, "inflation": 1.04, "error": 1.0, "seed": 0}
+    options |= {"initial": truth[0].to_dataset(), "spread": 0.3}
+    places = np.random.default_rng(0).integers(40_000, size=observed.shape)
+    print_header("Places", "Seconds a cycle")
+    for label, sites in (("Fixed", places[0]), ("New in each cycle", places)):
+        seen = observed.isel(site=xr.DataArray(sites, dims=("time", "station")[-sites.ndim :]))
+        _, cost = timed(lambda seen=seen: da.assimilate(model, seen, **options), 2)
+        print_row(label, cost.cpu / len(seen))
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", mz.ConvergenceWarning)
-    tables = {table.__name__: table for table in (speed, scores, defaults, size)}
+    tables = {table.__name__: table for table in (speed, scores, defaults, size, networks)}
     if len(sys.argv) < 2 or sys.argv[1] not in tables:
         sys.exit(__doc__)
     tables[sys.argv[1]](*sys.argv[2:])

@@ -61,7 +61,7 @@ def energy_balance(arguments):
             mz.sample(name, dist.Normal(response[name], size), obs=observed[name].to_numpy())
 
     options = {"seed": arguments.seed, "progress": False}
-    result = calibrate_emulate_sample(simulator, observed, priors, error=error, **options)
+    result = calibrate_emulate_sample(simulator, observed, priors, error=error, runs=180, **options)
     compare(mz.infer(model, **options), result, priors)
 
 

@@ -31,6 +31,7 @@ from mizzle.execution.digest import digest
 from mizzle.execution.progress import Progress
 from mizzle.execution.random import Key
 from mizzle.execution.simulators import Simulator
+from mizzle.execution.workers import Workers
 from mizzle.inference.choice import parse_method
 from mizzle.kalman import kalman_update
 
@@ -118,11 +119,13 @@ def calibrate_emulate_sample(
 
     with running(identify, client, _at_every_step(checkpoint), progress, seed) as tasks:
         key, quiet = tasks.journal.key, replace(tasks, progress=Progress(False, tasks.journal))
+        # Each design is chosen in this process, in a step of its own that the checkpoint keeps.
+        here = replace(quiet, workers=Workers())
         quantiles = latin_points(sizes[0], len(chosen), key.child("design"))
         design = chosen.table(quantiles)
         for index, size in enumerate(sizes):
             if index:
-                ((planned_for, quantiles, values),) = quiet.gather("design", plan, [quantiles])
+                ((planned_for, quantiles, values),) = here.gather("design", plan, [quantiles])
                 if planned_for != aim:
                     raise tasks.journal.refusal("observations, errors or emulator")
                 design = pd.DataFrame(values, columns=list(chosen.unknown)).assign(**chosen.fixed)

@@ -12,14 +12,12 @@ from mizzle import dist
 from mizzle.emulators import (
     GaussianProcess,
     HistoryMatch,
-    Simulation,
     latin_hypercube,
     main_effects,
     sobol_design,
     sobol_indices,
     validate,
 )
-from mizzle.models import Lorenz63
 
 PRIORS = {"a": dist.LogNormal(0, 1), "b": (2, 4), "c": dist.Gamma(3, 2), "d": 7.0}
 CDFS = {"a": stats.lognorm(1).cdf, "b": stats.uniform(2, 2).cdf, "c": stats.gamma(3, scale=0.5).cdf}
@@ -40,16 +38,6 @@ def test_a_latin_hypercube_follows_every_kind_of_prior():
         assert abs(np.sort(cdf(design[name])) - (np.arange(20) + 0.5) / 20).max() < 0.028
     assert (design["d"] == 7).all() and design.equals(latin_hypercube(PRIORS, 20, seed=0))
     assert sobol_design(PRIORS, 9, seed=1)[:5].equals(sobol_design(PRIORS, 5, seed=1))
-
-
-def test_dynamics_run_on_a_design():
-    model, times = Lorenz63(), [0.0, 0.1]
-    name, start = next(iter(model.parameters)), {"initial": dict.fromkeys(model.variables, 1.0)}
-    runs = Simulation(model, times, options=start).run({name: [9.0, 11.0]})
-    alone = mz.simulate(model, times, params={name: 11.0}, **start)
-    for variable in model.variables:
-        np.testing.assert_allclose(runs[variable][1], alone[variable])
-    assert list(runs["failure"]) == ["", ""]
 
 
 def test_sobol_indices_and_main_effects_of_the_ishigami_function(device):

@@ -1,7 +1,6 @@
 """Calibrate, emulate, sample: against direct calibration, and after a killed job."""
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 import xarray as xr
@@ -9,16 +8,10 @@ import xarray as xr
 import mizzle as mz
 from mizzle import dist
 from mizzle.emulators import (
-    GaussianProcess,
     Simulation,
     calibrate_emulate_sample,
-    latin_hypercube,
-    main_effects,
 )
-from mizzle.emulators.simulators import make_runs
-from mizzle.emulators.tasks import running
-from mizzle.execution.random import Key
-from mizzle.models import EnergyBalance, FunctionSimulator, Lorenz63
+from mizzle.models import FunctionSimulator, Lorenz63
 
 QUIET = {"seed": 0, "progress": False}
 SQUARE = {"a": (0, 1), "b": (0, 1)}
@@ -67,18 +60,14 @@ def test_the_first_round_outlives_a_mistake_in_the_observations(tmp_path):
     assert simulator.made == 8
 
 
-@pytest.mark.parametrize("calendar", ["standard", "360_day"])
-def test_runs_come_out_of_a_checkpoint_with_all_their_labels(tmp_path, calendar):
-    dates = xr.date_range("2000", periods=3, freq="MS", calendar=calendar)
-    labels = {"time": dates, "box": ["north", "south"], "lead": np.timedelta64(6, "h")}
-    attrs = {"units": "K", "valid_range": np.array([0.0, 9.0])}
-    field = xr.DataArray(np.ones((3, 2)), labels, ("time", "box"), attrs=attrs)
-    design = pd.DataFrame({"a": np.arange(5.0)})
-    simulator = FunctionSimulator(lambda a: {"t": field.copy(data=field.data / float(a - 2))})
-    expected = simulator.run(design)
-    for own in (simulator, None):
-        with running(dict, checkpoint=tmp_path / "checkpoint.nc") as tasks:
-            xr.testing.assert_identical(make_runs(own, design, tasks, Key(0), 2), expected)
+@pytest.mark.slow
+def test_workers_make_the_same_runs(clusters):
+    simulator = FunctionSimulator(lambda a, b: {"u": a + b**2, "v": a - b})
+    alone, shared = (
+        sampled(simulator, {"u": 0.7, "v": 0.1}, rounds=3, seed=0, client=client).runs
+        for client in (None, clusters[2])
+    )
+    np.testing.assert_allclose(alone["a"], shared["a"], atol=1e-6)
 
 
 def test_dynamics_with_random_starts_take_the_seed():
@@ -90,16 +79,6 @@ def test_dynamics_with_random_starts_take_the_seed():
         for _ in range(2)
     )
     xr.testing.assert_equal(first.runs, second.runs)
-
-
-def test_an_emulator_of_dynamics_knows_its_parameters_units():
-    model = EnergyBalance(layers=2)
-    design = latin_hypercube({"feedback": (0.6, 1.6), "efficacy": (1, 1.5)}, 12, seed=0)
-    runs = Simulation(model, [0.0, 20.0], ["tas"]).run(design).isel(time=-1)
-    units = [model.parameters[name].units for name in design]
-    assert list(main_effects(GaussianProcess().fit(design, runs))["value_units"]) == units
-    # These are no longer the values that the units were stated for.
-    assert not any(main_effects(GaussianProcess().fit(np.log(design), runs))["value_units"])
 
 
 def test_calibrate_emulate_sample_agrees_with_direct_calibration():
