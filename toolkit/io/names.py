@@ -7,11 +7,12 @@ from mizzle.errors import DataError, choices
 from mizzle.io.units import parse_units
 
 _BRACKETED = re.compile(r"(.*?\S)\s*[(\[]([^()\[\]]*[^\W\d_][^()\[\]]*|%)[)\]]")
+_WIDE_BRACKETS = str.maketrans("\N{FULLWIDTH LEFT PARENTHESIS}\N{FULLWIDTH RIGHT PARENTHESIS}", "()")
 
 
 def split_units(heading: str) -> tuple[str, str | None]:
     """The name and units in a heading such as "tas (K)"."""
-    match = _BRACKETED.fullmatch(heading)
+    match = _BRACKETED.fullmatch(heading.translate(_WIDE_BRACKETS))
     if match and not match[2][0].isdigit() and parse_units(match[2]) is not None:
         return match[1], match[2].strip()
     return heading, None

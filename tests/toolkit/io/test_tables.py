@@ -23,6 +23,7 @@ CLEAN = "year,tas,rndt\n1990,1.25,1234.5\n1991,-0.5,2.125\n"
         "# By a script\n# year  tas  rndt\n 1990  1.25  1234.5\n# a remark\n 1991 -0.50 2.125D0\n",
         ",Values,\nyear,tas,rndt\n,K,W m-2\n1990,1.25,1234.5\nyear,tas,rndt\n1991,-0.5,2.125\n",
         "year\ttas (K)\trndt [W/m2]\n1990\t1.25\t1234.5\n1991\t-0.5\t2.125\n",
+        "year,tas \uff08K\uff09,rndt\n1990,1.25,1234.5\n1991,-0.5,2.125\n",
         ",year,tas,rndt\n0,1990,1.25,1234.5\n1,1991,-0.5,2.125\n",
         '"year" "tas" "rndt"\n"1" 1990 1.25 1234.5\n"2" 1991 -0.5 2.125\n',
         'year,tas,rndt,note\n1990,1.25,1234.5,"two\nlines; a, b"\n1991,-0.5,2.125,5" of rain\n',

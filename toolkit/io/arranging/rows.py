@@ -127,9 +127,11 @@ def _merge_spellings(rows: Rows, key: str, keys: Sequence[str], report: Report) 
     if variable.dtype.kind != "U":
         return
     usual: dict[str, str] = {}
+    # The commonest spelling wins, and then the plainest.
+    order = np.lexsort(([len(label.encode()) for label in labels], -np.bincount(codes)))
     spellings = {
         label: usual.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
-        for label in labels[pd.Series(codes).value_counts().index]
+        for label in labels[order]
     }
     if len(usual) == len(spellings):
         return
