@@ -38,6 +38,8 @@ _DRIFT, _LIKELIHOOD_DRIFT = 3.7, 2.5
 _FEW_ESCAPES, _MANY_ESCAPES, _LONG_LOOK = 0.5, 3.0, 100
 # The share of the search's climbers that must end on one peak for a shortcut.
 _AGREEMENT = 0.75
+# Its typical width, against the prior's. A wider peak takes few stages, and they find narrow ones.
+_WIDEST_FOR_A_SHORTCUT = 0.1
 # The search makes narrow calls, which cost little only if the model's arrays have this many bytes.
 _WIDE_OPERATION = 64
 
@@ -83,7 +85,7 @@ class SMC(Method):
     max_moves: int = Field(default=500, ge=1)
     # Whether to look for peaks by the gradient as well, if the model has one and it costs little.
     search: bool = True
-    # Whether to skip the tempering if that search agrees on one peak, which is nearly Gaussian.
+    # Whether to skip the tempering if that search agrees on one narrow, nearly Gaussian peak.
     shortcut: bool = False
 
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
@@ -99,7 +101,7 @@ class SMC(Method):
         density.require_room(max(each * self.runs, self.ess))
         peaks = _peaks(density, key, progress) if self.search else []
         near = None
-        if self.shortcut and len(peaks) == 1 and peaks[0].share >= _AGREEMENT:
+        if self.shortcut and len(peaks) == 1 and _dominates(peaks[0]):
             generator = key.child("shortcut").generator(density.placement.device)
             near = Population.about(density, peaks[0], (self.runs, each), generator)
         state = Tempering(near, 1.0) if near else Tempering(self._from_prior(density, each, key))
@@ -207,6 +209,11 @@ class SMC(Method):
         stats = {"lp": torch.cat([kept.log_prior + kept.log_likelihood for kept in state.kept], 1)}
         values = density.values(points.flatten(0, 1), key)
         return Outcome(values, (self.runs, points.shape[1]), stats, diagnostics, problems)
+
+
+def _dominates(peak: Peak) -> bool:
+    log_width = float(torch.linalg.slogdet(peak.factor).logabsdet) / len(peak.factor)
+    return peak.share >= _AGREEMENT and log_width < math.log(_WIDEST_FOR_A_SHORTCUT)
 
 
 def _peaks(density: Density, key: Key, progress: Progress) -> list[Peak]:
