@@ -7,7 +7,9 @@ from mizzle.errors import DataError, choices
 from mizzle.io.units import parse_units
 
 _BRACKETED = re.compile(r"(.*?\S)\s*[(\[]([^()\[\]]*[^\W\d_][^()\[\]]*|%)[)\]]")
-_WIDE_BRACKETS = str.maketrans("\N{FULLWIDTH LEFT PARENTHESIS}\N{FULLWIDTH RIGHT PARENTHESIS}", "()")
+_WIDE_BRACKETS = str.maketrans(
+    "\N{FULLWIDTH LEFT PARENTHESIS}\N{FULLWIDTH RIGHT PARENTHESIS}", "()"
+)
 
 
 def split_units(heading: str) -> tuple[str, str | None]:

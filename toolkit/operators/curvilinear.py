@@ -68,7 +68,9 @@ class Mesh:
     def stencil(self, points: Floats) -> Stencil:
         """Bilinear weights in the cell that holds each of `points`."""
         count, cells = len(points), self.cells
-        result = Stencil(np.zeros((count, 4), np.int64), np.zeros((count, 4)), np.zeros(count, bool))
+        result = Stencil(
+            np.zeros((count, 4), np.int64), np.zeros((count, 4)), np.zeros(count, bool)
+        )
         for start in range(0, count, POINTS_AT_ONCE):
             known = np.isfinite(points[start : start + POINTS_AT_ONCE]).all(-1)
             left = start + np.flatnonzero(known)

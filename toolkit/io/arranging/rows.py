@@ -128,7 +128,7 @@ def _merge_spellings(rows: Rows, key: str, keys: Sequence[str], report: Report) 
         return
     usual: dict[str, str] = {}
     # The commonest spelling wins, and then the plainest.
-    order = np.lexsort(([len(label.encode()) for label in labels], -np.bincount(codes)))
+    order = np.lexsort(np.array([[len(label.encode()) for label in labels], -np.bincount(codes)]))
     spellings = {
         label: usual.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
         for label in labels[order]
