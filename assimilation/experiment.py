@@ -152,8 +152,8 @@ class Experiment:
         clock = Clock(firsts[0], units)
         if clock.dated or " since " in clock.stated:
             first = min(firsts, key=lambda time: float(clock.numbers(time)))
-            clock = clock.counting_from(first if given is None else given, 0.0)
-            origin = xr.DataArray(clock.labels(np.zeros(1)))
+            beginning = clock.numbers(first if given is None else given).ravel()
+            origin = xr.DataArray(clock.labels(beginning))
             offset = model_times(origin, self.dynamics)[0]
             # With no epoch, a model's own time runs on from where its last result left it.
             if not offset and self.start is None:

@@ -53,10 +53,6 @@ class Clock:
         if units == "1" and counted:
             raise DataError("This model's time has no units, so its times must be plain numbers.")
 
-    def counting_from(self, origin: xr.DataArray, offset: float) -> "Clock":
-        """A clock with the same labels, on which `origin` is at `offset`."""
-        return Clock(xr.DataArray(self.labels(self.numbers(origin).ravel())), self.units, offset)
-
     def numbers(self, times: xr.DataArray) -> Floats:
         """`times` in the model's units; NaN where they are missing."""
         values, what = times.to_numpy(), "The time"

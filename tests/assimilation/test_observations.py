@@ -180,9 +180,7 @@ def test_percentages_and_anomalies_are_converted_as_the_model_means_them(still):
     observed = xr.Dataset(fields, {"x": range(3), "time": 0.0})
     start = {"initial": {"cover": 0.5, "t": 0.5}, "spread": {"cover": 0.2, "t": 0.2}, "seed": 0}
     result = da.assimilate(model, observed, error={"cover": 0.1, "t": 0.001}, **start)
-    np.testing.assert_allclose(
-        result["analysis"].to_dataset()[["cover", "t"]].to_array(), 0.4, 0.01
-    )
+    np.testing.assert_allclose([result["analysis"][name] for name in fields], 0.4, 0.01)
 
 
 def test_a_model_with_an_epoch_steps_from_the_observations_date():
