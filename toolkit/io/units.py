@@ -121,7 +121,8 @@ def is_difference(name: object, attrs: Mapping[Any, Any]) -> bool:
     names = (name, attrs.get("standard_name"), attrs.get("long_name"))
     words = (
         r"anom|difference|uncertainty|deviation|(diurnal|daily|temperature)[ _]range|(?<![a-z])"
-        r"(err(or)?|std(ev)?|sd|rmse?|spread|trend|increment|dtr|(?<!climate.)change"
+        r"(err(or)?|std(ev)?|sd|rmse?|spread|trend|increment|dtr"
+        r"|(?<!climate.)(?<!phase.)change"
         r"|warming(?!.level)|bias(?!.?(corr|adj)))(?![a-z])"
     )
     return bool(re.search(words, " ".join(map(str, names)), re.IGNORECASE))

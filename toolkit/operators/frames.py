@@ -12,9 +12,10 @@ import xarray as xr
 from mizzle.dynamics.grid import Grid
 from mizzle.errors import DataError, choices, listing
 from mizzle.io.matching import counterpart, match_labels, with_dimensions
-from mizzle.io.projections import is_rotated
+from mizzle.io.projections import is_rotated, with_origin_in_metres
 from mizzle.io.roles import Role, is_timing, role_of
 from mizzle.io.times import holds_dates
+from mizzle.io.units import parse_units
 
 Labelled: TypeAlias = "Frame | xr.DataArray | xr.Dataset | Grid | pd.DataFrame | Mapping[str, Any]"
 _WIND = re.compile(r"[uv](10|100|a|as|o|wnd)?|.*(eastward|northward)_.*", re.IGNORECASE)
@@ -65,7 +66,12 @@ class Frame:
     def mapping(self) -> Mapping[Any, Any] | None:
         """The attributes of the CF grid mapping, if there is one that is not plain degrees."""
         named = (v.attrs for v in self.coords.values() if "grid_mapping_name" in v.attrs)
-        return next((a for a in named if a["grid_mapping_name"] != "latitude_longitude"), None)
+        mapping = next((a for a in named if a["grid_mapping_name"] != "latitude_longitude"), None)
+        if not mapping or is_rotated(mapping) or not (x := self.find("x")):
+            return mapping
+        unit = parse_units(str(self.coords[x].attrs.get("units")))
+        metres = unit.convert(1.0, "m") if unit is not None and unit.is_convertible("m") else 1.0
+        return with_origin_in_metres(mapping, [metres, metres])
 
     @property
     def is_rotated(self) -> bool:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.interpolate import RegularGridInterpolator
 
 import mizzle as mz
-from mizzle.operators import Frame, interpolate
+from mizzle.operators import Frame, interpolate, regrid
 from mizzle.operators.stencils import stencil
 
 ROTATED = {
@@ -185,3 +185,24 @@ def test_positions_are_read_by_their_units_and_direction():
         np.testing.assert_allclose(interpolate(field, target)(field), [smooth(1, -60), np.nan])
     column = xr.DataArray([1.0, 2, 3], {"z": ("z", [-1, 0, 1], {"positive": "up"})})
     assert interpolate(column, {"z": ((), 0.5, {"positive": "down"})})(column) == 1.5
+
+
+@pytest.mark.parametrize("form", ["wkt in km", "wkt in feet", "origin in km", "origin in metres"])
+def test_a_projection_in_other_units_places_its_points(form):
+    import pyproj
+
+    def system(units):
+        return pyproj.CRS(f"+proj=stere +lat_0=90 +lat_ts=60 +x_0=3e6 +R=6371e3 +units={units}")
+
+    mapping = system("ft" if "feet" in form else "km" if "wkt" in form else "m").to_cf()
+    if "wkt" not in form:
+        del mapping["crs_wkt"]
+        mapping["false_easting"] = 3e3 if "km" in form else 3e6
+    axes = {"y": np.linspace(-5e3, -3e3, 5), "x": np.linspace(2e3, 5e3, 7)}
+    coords = {name: (name, axis, {"units": "km"}) for name, axis in axes.items()}
+    grid = xr.Dataset(coords={**coords, "crs": ((), 0, mapping)})
+    field = (grid["x"] + 10 * grid["y"]).drop_attrs(deep=False)
+    x, y = pyproj.Proj(system("m"))(10, 52)
+    assert interpolate(field, points([52], [10]))(field) == pytest.approx((x + 10 * y) / 1e3)
+    cell = {"lat": [51.9, 52.1], "lon": [9.9, 10.1]}
+    assert regrid(field, cell)(field).mean() == pytest.approx((x + 10 * y) / 1e3, rel=0.1)
