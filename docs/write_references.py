@@ -240,7 +240,7 @@ def wrapped(text, indent):
 
 
 def code(call):
-    return f"```py\n{wrapped(call, '    ')}\n```"
+    return f"```text\n{wrapped(call, '    ')}\n```"
 
 
 def api_page(package, public):
