@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mizzle.assimilation.geometry import Floats
 from mizzle.errors import DataError, listing
-from mizzle.io.times import claims_time, holds_dates, own_clock
+from mizzle.io.times import claims_time, holds_dates
 from mizzle.io.units import convert
 
 
@@ -26,7 +26,7 @@ def time_of(data: xr.DataArray | xr.Dataset) -> xr.DataArray | None:
         [n for n in data.coords if n == "year"],
     ):
         if names:
-            return own_clock(_in_utc(data["time" if "time" in names else names[0]]))
+            return _in_utc(data["time" if "time" in names else names[0]])
     return None
 
 
@@ -99,7 +99,7 @@ def as_times(times: Any, like: xr.DataArray | None, units: str) -> xr.DataArray:
     if isinstance(times, xr.DataArray) and (
         times.dtype.kind not in "fiu" or "units" in times.attrs
     ):
-        return own_clock(_in_utc(times))
+        return _in_utc(times)
     values = np.asarray(times)
     if values.dtype.kind in "fiu" and like is not None and like.dtype.kind == "m":
         values = np.round(1e6 * convert(values, units, "s", "The time")).astype("timedelta64[us]")

@@ -12,7 +12,7 @@ from mizzle.io.calendars import decode_times
 from mizzle.io.decoding.cells import parse_dates
 from mizzle.io.matching import plain_labels
 from mizzle.io.periods import YEAR, YEARS, Times, counts_years
-from mizzle.io.times import elapsed_seconds, holds_dates, own_clock, time_dimension
+from mizzle.io.times import elapsed_seconds, holds_dates, time_dimension
 from mizzle.io.units import convert
 
 if TYPE_CHECKING:
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 def time_axis(times: xr.DataArray | ArrayLike, units: str) -> xr.DataArray:
     """`times` as a coordinate. Bare numbers are in `units`."""
-    times = own_clock(times) if isinstance(times, xr.DataArray) else times
     values = plain_labels(times)
     if values.ndim != 1 or not len(values):
         raise DataError(
@@ -50,7 +49,7 @@ def require_time(data: xr.DataArray | xr.Dataset, dynamics: "Dynamics", owner: s
 
 def model_times(times: xr.DataArray, dynamics: "Dynamics") -> list[float]:
     """`times` in the model's units. Numbers keep their zero, and dates count from the epoch."""
-    times, units = own_clock(times), dynamics.time_units
+    units = dynamics.time_units
     dates = _dates(times)
     if dates is None and times.dtype.kind in "fiu":
         values, stated = times.to_numpy().astype(np.float64), _units_of(times, units)
@@ -69,7 +68,6 @@ def model_times(times: xr.DataArray, dynamics: "Dynamics") -> list[float]:
 
 def times_after(start: xr.DataArray, elapsed: NDArray[np.float64], dynamics: "Dynamics") -> Any:
     """The times that are `elapsed`, in the model's units, after the one time in `start`."""
-    start = own_clock(start)
     if start.dtype.kind in "fiu":
         return model_times(start, dynamics)[0] + elapsed
     if dynamics.time_units == "1" or not holds_dates(start):

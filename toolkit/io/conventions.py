@@ -11,7 +11,7 @@ import xarray as xr
 from mizzle.io.calendars import STANDARD
 from mizzle.io.roles import role_of
 from mizzle.io.storable import storable_attributes, storable_names
-from mizzle.io.times import NOMINAL, holds_dates
+from mizzle.io.times import holds_dates
 from mizzle.io.units import is_difference, parse_units, udunits_spelling
 
 CONVENTIONS = "CF-1.11"
@@ -25,7 +25,6 @@ _EPOCHS = {
         for unit in ("second", "minute", "hour", "day")
     },
     "year": ("common_years since 0000-01-01", "noleap"),
-    "1": ("days since 1970-01-01", STANDARD[2]),
 }
 
 # What `for_writing` changed, as JSON can hold it. "attrs" has the old attributes of each variable
@@ -157,7 +156,6 @@ def _place(name: str, variable: xr.Variable, *, gridded: bool) -> dict[str, Any]
                 stated = {"standard_name": "time", "units": since, "calendar": calendar}
                 stated |= {"units_metadata": "leap_seconds: none"} if calendar in STANDARD else {}
                 defaults["comment"] = "The model's own clock. The date of its start is nominal."
-                stated |= {"comment": NOMINAL} if step == "1" else {}
     elif variable.dtype.kind not in "fiu":
         pass
     elif role in ("latitude", "longitude") and (units or "deg").startswith("deg"):

@@ -11,9 +11,6 @@ from mizzle.errors import DataError
 from mizzle.io.roles import is_timing
 from mizzle.io.units import convert
 
-# The comment on a time that `mz.save` dated only because CF has no form for one without units.
-NOMINAL = "The model's time has no units. Each of its units is written as a day."
-
 
 def holds_dates(variable: xr.Variable | xr.DataArray) -> bool:
     if variable.dtype.kind == "O" and variable.size:
@@ -41,14 +38,6 @@ def time_dimension(variables: Mapping[Any, xr.Variable]) -> str | None:
     dated = [name for name, axis in axes.items() if holds_dates(axis)]
     timed = [name for name, axis in axes.items() if is_timing(name, axis.attrs)]
     return next(iter([*(name for name in dated if name in timed), *dated, *timed]), None)
-
-
-def own_clock(times: xr.DataArray) -> xr.DataArray:
-    """`times`, as numbers again if another reader has turned NOMINAL days into dates."""
-    if times.dtype.kind != "M" or times.attrs.get("comment") != NOMINAL:
-        return times
-    days = (times.to_numpy() - np.datetime64("1970")) / np.timedelta64(1, "D")
-    return xr.DataArray(np.round(days, 10), dims=times.dims, name=times.name, attrs={"units": "1"})
 
 
 def elapsed_seconds(times: xr.DataArray) -> NDArray[np.float64]:

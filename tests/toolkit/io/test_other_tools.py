@@ -37,7 +37,6 @@ def files(tmp_path_factory):
         "sphere": mz.simulate(sphere, pd.date_range("2000", periods=3, freq="h"), seed=0),
         "plane": mz.simulate(models.QuasiGeostrophic(size=16), [0, 3600.0], members=2, seed=0),
         "years": mz.simulate(models.EnergyBalance(), np.arange(5.0), seed=0),
-        "unitless": mz.simulate(models.Lorenz96(), np.arange(0, 1, 0.1), members=2, seed=0),
         "table": xr.Dataset({"flux W/m2": ("% cover", [1.0, 2], {"units": "W m-2"})}),
     }
     for name, result in results.items():

@@ -123,10 +123,11 @@ def test_what_cf_needs_is_on_disk_and_only_there(time, tmp_path):
     assert plain["time"].dtype.kind in "MO"
 
 
-def test_a_time_without_units_is_known_again_after_plain_xarray(tmp_path):
+def test_a_time_without_units_stays_numbers_in_plain_xarray(tmp_path):
     run = mz.simulate(Lorenz63(), [3, 3.05, 3.1], seed=0)
     mz.save(run, tmp_path / "run.nc")
     plain = xr.load_dataset(tmp_path / "run.nc")
+    assert plain["time"].values.tolist() == [3, 3.05, 3.1]
     xr.testing.assert_allclose(mz.simulate(Lorenz63(), plain["time"], plain.isel(time=0)), run)
 
 
