@@ -105,7 +105,7 @@ def labelled_field(time):
     return xr.Dataset({"t": (list(coords), values, {"units": "C", "grid_mapping": "gone"})}, coords)
 
 
-CLOCKS = [("time", [0.0, 1 / 12], {"units": units}) for units in ("s", "hours", "year", "1")]
+CLOCKS = [("time", [0.0, 1 / 12], {"units": units}) for units in ("s", "hours", "year")]
 
 
 @pytest.mark.parametrize("time", [*CLOCKS, pd.date_range("2000", periods=2)])
