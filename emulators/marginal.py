@@ -19,6 +19,8 @@ from mizzle.execution.linalg import log_diagonal
 # Relative to the kernel's variance. It keeps repeated rows and very smooth fits factorable.
 JITTER = 1e-10
 
+_MOST_PROBES = 3
+
 
 class Evaluation(NamedTuple):
     loss: Tensor  # batch
@@ -123,9 +125,9 @@ def _trend_slope(covariance: Covariance, pull: Tensor, unit: Tensor, bends: Tens
     return covariance.slope_variance * (pushed * warping.bend_derivative(unit, bends)).sum(1)
 
 
-def _mixtures(weights: Tensor, most: int = 3) -> Tensor:
+def _mixtures(weights: Tensor) -> Tensor:
     """Sums of the columns with signs that look random, so that cross terms tend to cancel."""
-    columns = weights.shape[2]
+    columns, most = weights.shape[2], _MOST_PROBES
     if columns <= most:
         return weights
     index = torch.arange(columns * most, dtype=weights.dtype, device=weights.device)

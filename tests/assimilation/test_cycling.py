@@ -137,6 +137,14 @@ def test_a_parameter_is_estimated_with_the_state(method):
     assert (result["truth"]["forcing"] == 9).all()
 
 
+def test_a_parameters_spread_stops_falling_at_least_spread():
+    prior, spreads = {"forcing": dist.Normal(8.0, 1.0)}, []
+    for least in (0.0, 0.5):
+        result = twin("etkf", 60, estimate=prior, members=30, least_spread=least)
+        spreads.append(float(result["forecast"]["forcing_spread"][-1]))
+    assert spreads[0] < 0.3 < spreads[1] < 0.7
+
+
 def test_the_truth_may_come_from_another_model():
     truth = {"dynamics": TwoScaleLorenz96(fast_size=4, dt=0.005), "interval": 0.04}
     result = twin("etkf", 40, ClosedLorenz96(), truth, spin_up=0.5, model_error=0.5)

@@ -55,6 +55,11 @@ def ends_soon(pid):
     return False
 
 
+def test_the_user_may_read_the_output(make):
+    simulator = make(read=lambda path: {"total": np.loadtxt(path, delimiter=",", skiprows=1).sum()})
+    assert simulator.run({"a": [0.5, 10]})["total"].values.tolist() == [8.5, 18]
+
+
 def test_each_kind_of_failure_is_recorded_and_a_hang_leaves_no_process(make):
     simulator = make(time_limit=1, workers=3)
     runs = simulator.run({"a": [0.5, 1, 2, 3, 4, 5]})

@@ -296,3 +296,10 @@ def test_pointwise_log_likelihood_serves_arviz_loo():
 def test_bad_settings_are_named(arguments, message):
     with pytest.raises(mz.SettingsError, match=message):
         mz.infer(SEEN, **arguments)
+
+
+def test_smc_takes_more_stages_to_keep_a_larger_share():
+    bold, careful = (fit(SEEN, "smc", kept_share=share) for share in (0.2, 0.95))
+    assert careful.attrs["stages"] > 2 * bold.attrs["stages"]
+    for result in (bold, careful):
+        assert float(result["posterior"]["speed"].mean()) == pytest.approx(3.4, abs=0.1)

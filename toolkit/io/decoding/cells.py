@@ -135,11 +135,9 @@ def parse_dates(
     return dates
 
 
-def _try_dates(cells: Texts, date_format: str, *, day_first: bool = False) -> "pd.Series[Any]":
+def _try_dates(cells: Texts, date_format: str) -> "pd.Series[Any]":
     try:
-        dates = pd.to_datetime(
-            cells, format=date_format, dayfirst=day_first, errors="coerce", utc=True
-        )
+        dates = pd.to_datetime(cells, format=date_format, errors="coerce", utc=True)
     except (ValueError, re.error) as error:
         raise DataError(f"Cannot use date_format = {date_format!r}: {error}.") from None
     return dates.dt.tz_localize(None)
