@@ -42,6 +42,8 @@ Results: TypeAlias = Iterator[tuple[str, Outcome]]
 _TASKS_A_THREAD = 8
 # Of the folders for a version and a run. Old programs keep paths in short strings.
 _NAME_LENGTH = 20
+# If one repeat of a run differs, more show its noise. Two random counts often agree by chance.
+_REPEATS = (1, 4)
 
 logger = logging.getLogger(__name__)
 
@@ -138,17 +140,17 @@ class Runner(abc.ABC):
         if not isinstance(then, Output):
             return False
 
-        def again() -> Outcome:
+        repeats: list[Output] = []
+        for count in _REPEATS:
+            rows = {f"{key}-{number}": values for number in range(count)}
             with store.scratch() if store else contextlib.nullcontext() as scratch:
-                return dict(self._spread({key: values}, scratch, cluster))[key]
-
-        if not isinstance(first := again(), Output):
-            return None
-        if (same := first.agreement(then)).all():
-            return True
-        # Numbers that differ between any two runs, such as noise or a timing, show no change.
-        second = again()
-        return isinstance(second, Output) and not (first.agreement(second) & ~same).any()
+                outcomes = [outcome for _, outcome in self._spread(rows, scratch, cluster)]
+            if not (worked := [outcome for outcome in outcomes if isinstance(outcome, Output)]):
+                return None
+            repeats += worked
+            if then.is_like(repeats):
+                return True
+        return False
 
     def _obtain(self, rows: Rows, store: Store | None, cluster: Workers) -> Results:
         wanted = {}

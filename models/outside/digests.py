@@ -1,6 +1,5 @@
 """Short marks of files, by which a change shows."""
 
-import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,13 +19,16 @@ _SETTLING_SECONDS = 2.0
 
 def kept_until_changed(read: Callable[[Path], T]) -> Callable[[Path], T]:
     """`read`, which then reads a file again only if it has changed."""
-    remembered = functools.lru_cache(4096)(lambda path, *_: read(path))
+    remembered: dict[Path, tuple[object, T]] = {}
 
     def recall(path: Path) -> T:
         status = path.stat()
         if time.time() - status.st_ctime < _SETTLING_SECONDS:
             return read(path)
-        return remembered(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        state = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        if path not in remembered or remembered[path][0] != state:
+            remembered[path] = state, read(path)
+        return remembered[path][1]
 
     return recall
 

@@ -28,7 +28,8 @@ def function_digest(function: Any) -> tuple[str, Clues]:
     walk = _Describer(total)
     walk.dump(function)
     # Its own source is covered already, and holds much that the function has no part in.
-    texts, sources = walk.texts - walk.sources, [*map(Path, filter(os.path.isfile, walk.sources))]
+    texts = walk.texts - walk.sources - walk.docstrings
+    sources = [*map(Path, filter(os.path.isfile, walk.sources))]
     words = words_in("\n".join(texts)) | {text for text in texts if "/" not in text}
     folders = {Path.cwd(), *(source.absolute().parent for source in sources)}
     return total.hexdigest(), Clues(words, folders, {source.name for source in sources})
@@ -41,6 +42,7 @@ class _Describer(pickle._Pickler):
         super().__init__(types.SimpleNamespace(write=total.update))
         self.texts: set[str] = set()
         self.sources: set[str] = set()
+        self.docstrings: set[str | None] = set()
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
         if isinstance(obj, set | frozenset):
@@ -67,6 +69,7 @@ class _Describer(pickle._Pickler):
         if isinstance(obj, types.ModuleType):
             return tuple, (), _module_parts(obj)
         if isinstance(obj, types.FunctionType | type) and _is_users(obj.__module__):
+            self.docstrings.add(obj.__doc__ if isinstance(obj.__doc__, str) else None)
             return tuple, (), _class_parts(obj) if isinstance(obj, type) else _function_parts(obj)
         if isinstance(obj, staticmethod | classmethod):
             return tuple, (), obj.__func__

@@ -19,6 +19,8 @@ Values: TypeAlias = Mapping[str, NDArray[Any]]
 # The name of an output that was returned as a bare array.
 UNNAMED = "output"
 _LOG_BYTES, _LOG_LINES = 2000, 8
+# No random run lies this many times further from its repeats than they lie apart.
+_CHANCE = 5
 
 
 class RunFailed(ArithmeticError):
@@ -93,14 +95,24 @@ class Output:
             return self.labels
         return xr.Dataset({n: (own_dims(n, a.ndim + 1)[1:], a) for n, a in self.arrays.items()})
 
-    def agreement(self, other: "Output") -> NDArray[np.bool_]:
-        """Whether each of its numbers is, but for rounding, that of `other`."""
-        if other.unlike(self):
-            return np.zeros(self.size, dtype=bool)
+    def _distances(self, other: "Output") -> NDArray[np.float64]:
+        """How far each of its arrays is from that of `other`; 0 if it is only by rounding."""
         pairs = ((array, other.arrays[name]) for name, array in self.arrays.items())
-        return np.concatenate(
-            [np.isclose(*pair, 1e-9, 0, equal_nan=True).ravel() for pair in pairs]
-        )
+        gaps = ((a - b)[~np.isclose(a, b, 1e-9, 0, equal_nan=True)] for a, b in pairs)
+        with np.errstate(all="ignore"):
+            return np.nan_to_num([np.linalg.norm(gap) for gap in gaps], nan=np.inf)
+
+    def is_like(self, repeats: "list[Output]") -> bool:
+        """Whether it differs from these repeats of its run much as they do from one another."""
+        if any(self.unlike(repeat) or repeat.unlike(self) for repeat in repeats):
+            return False
+        ordered = [Output({name: r.arrays[name] for name in self.arrays}) for r in repeats]
+        noise = np.max([ordered[0]._distances(repeat) for repeat in ordered], 0)
+        near = np.min([self._distances(repeat) for repeat in repeats], 0) / _CHANCE <= noise
+        if not noise.all():
+            # One number that varies, beside others that do not, is a timing or the like.
+            near |= (noise > 0) & [array.size == 1 for array in self.arrays.values()]
+        return bool(near.all())
 
     def unlike(self, usual: "Output") -> str | None:
         """Why this cannot be stacked with `usual`, as when a program stops early."""

@@ -15,11 +15,13 @@ import sysconfig
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
+from mizzle.execution.digest import digest
 from mizzle.models.outside.digests import LARGEST_TO_READ, kept_until_changed
 
+RECORD = "surroundings.json"
 LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _SYSTEM = re.compile(r"(/usr)?/(s?bin|lib(64)?|libexec|share|include|etc|System)/")
 _PYTHON = (*LIBRARIES, f"{Path(sys.executable).parent}/")
@@ -27,9 +29,11 @@ _NO_FILES = ("/dev/", "/proc/", "/sys/")
 _MOST_NEARBY, _LARGEST_TEXT = 2000, 2**20
 _CODE = re.compile(r"\.(py|sh|r|jl|m|so|dylib)", re.IGNORECASE)
 _SETTINGS = re.compile(r"\.(nml|inp?|txt|json|ya?ml|toml|ini|cfg|xml)", re.IGNORECASE)
+# What a study writes as it goes, and a simulator hardly ever reads.
+BY_PRODUCT = re.compile(r"(\.(log|err|png|jpg|pdf|svg|html|md|ipynb)|(nohup|slurm-.*)\.out)$")
 # These name half the machine, and nothing of the simulator's.
 _LAUNCHER = re.compile(r"python[\d.]*|Rscript|julia|mpirun|mpiexec.*|orterun|srun")
-_COMMENT = re.compile(r"^[ \t]*[#!].*", re.MULTILINE)
+_COMMENT = re.compile(r'^[ \t]*[#!].*| # .*|(?:\A|:\n)\s*"""(?s:.*?)"""', re.MULTILINE)
 _IMPORT = re.compile(r"^[ \t]*(?:from|import)\b(?:[^\n(]*\([^)]*\)|.*)", re.MULTILINE)
 
 
@@ -49,6 +53,8 @@ class Surroundings:
     files: set[Path]
     folders: set[Path]
     variables: set[str]
+    # The folders that it names for their own sake, and so may read whole.
+    listed: set[Path]
     # The folder for runs, in which nothing counts.
     runs: Path | None
 
@@ -74,23 +80,40 @@ class Surroundings:
             meant = {Path(os.path.normpath(p)) for p in _meant(words - clues.ignored, folders)}
             found = {path for path in meant - seen if _counts(path, runs) and not _is_shared(path)}
         files |= set(_on_search_paths(words))
-        return cls(files, set(folders), words & os.environ.keys(), runs)
+        own = {*clues.paths, *(path.parent for path in clues.paths), runs and runs.parent}
+        # A home folder holds much that is private, and changes all the time.
+        around = {f for f in folders if not _is_shared(f) and (f != Path.home() or f in own)}
+        return cls(files, around, words & os.environ.keys(), (around & seen) - own, runs)
 
     def nearby(self) -> Iterator[Path]:
-        """The files in those folders and under them, the nearest first, up to a limit."""
-        folders = sorted(folder for folder in self.folders if not _is_shared(folder))
+        """The files in those folders and under them that may be inputs, up to a limit."""
+        script = os.path.abspath(getattr(sys.modules["__main__"], "__file__", ""))  # noqa: PTH100
+        each = (islice(self._under(folder), _MOST_NEARBY) for folder in sorted(self.folders))
+        for entry in islice(chain.from_iterable(each), 10 * _MOST_NEARBY):
+            if entry.is_file() and entry.path != script and _may_be_input(entry.name):
+                yield Path(entry)
 
-        def entries() -> Iterator[os.DirEntry[str]]:
-            for folder in folders:
-                with contextlib.suppress(OSError), os.scandir(folder) as listed:
-                    yield from (e for e in listed if not e.name.startswith((".", "__pycache__")))
+    def _under(self, top: Path) -> Iterator[os.DirEntry[str]]:
+        """The nearest first."""
+        folders = [top]
+        for folder in folders:
+            with contextlib.suppress(OSError), os.scandir(folder) as entries:
+                for entry in entries:
+                    yield entry
+                    if entry.is_dir() and _may_be_input(entry.name):
+                        path = Path(entry)
+                        known = path in self.folders or os.path.exists(path / RECORD)  # noqa: PTH110
+                        if not known and _counts(path, self.runs):
+                            folders.append(path)
 
-        for entry in islice(entries(), _MOST_NEARBY):
-            path = Path(entry)
-            if entry.is_file():
-                yield path
-            elif path not in self.folders and _counts(path, self.runs):
-                folders.append(path)
+
+def _may_be_input(name: str) -> bool:
+    return not (name.startswith((".", "__pycache__")) or BY_PRODUCT.search(name))
+
+
+@kept_until_changed
+def listing_digest(folder: Path) -> str:
+    return digest("/".join(sorted(filter(_may_be_input, _listing(folder)))))
 
 
 def words_in(text: str) -> set[str]:
@@ -98,7 +121,8 @@ def words_in(text: str) -> set[str]:
     roots = "|".join(map(re.escape, _top_folders()))
     paths = re.findall(rf"""(?=((?:/(?:{roots})|~|\.\.)/[^\0\n"']{{1,400}}))""", text)
     quoted = re.findall(r"""["'/]([\w.+-]+(?: [\w.+-]+)+)(?=["'/])""", text)
-    return {*re.findall(r"\w[\w.+-]+", text), *paths, *quoted}
+    home = ["~/"] if re.search(r"(?<![/\w])home\b", text) else []  # As in Path.home().
+    return {*re.findall(r"\w[\w.+-]+", text), *paths, *quoted, *home}
 
 
 def module_file(name: str) -> Path | None:
@@ -132,8 +156,6 @@ def _meant(words: set[str], folders: dict[Path, set[str]]) -> Iterator[Path]:
         yield from (folder / name for name in names & words)
         if "__init__.py" in names and folder.name in words:
             yield folder / "__init__.py"
-    if "home" in words:
-        yield Path.home()
     for word in words:
         if word.startswith(("/", "~/")):
             yield _as_far_as_exists(Path(word).expanduser())
@@ -165,9 +187,12 @@ def _is_readable(path: Path) -> bool:
     return os.access(path, os.R_OK) and path.is_file()
 
 
+_names_in = kept_until_changed(lambda folder: set(os.listdir(folder)))  # noqa: PTH208
+
+
 def _listing(folder: Path) -> set[str]:
     try:
-        return set(os.listdir(folder))  # noqa: PTH208
+        return _names_in(folder)
     except OSError:
         return set()
 

@@ -8,9 +8,8 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -22,9 +21,16 @@ from mizzle.execution.digest import digest
 from mizzle.io.storage import replacing
 from mizzle.models.outside.digests import file_digest, only_grew, size_and_date
 from mizzle.models.outside.outcomes import Values
-from mizzle.models.outside.surroundings import Clues, Surroundings
+from mizzle.models.outside.surroundings import (
+    BY_PRODUCT,
+    RECORD,
+    Clues,
+    Surroundings,
+    listing_digest,
+)
 
-RECORD = "surroundings.json"
+# Named files past this many bytes in all are known by their size and date.
+_MOST_TO_READ = 2**28
 
 logger = logging.getLogger(__name__)
 
@@ -36,17 +42,31 @@ class _Survey:
         self._found = Surroundings.search(clues, runs)
         self._project = f"{runs.parent}/" if runs else ""
         self.files = {self._name(path): path for path in self._found.files}
-        self.contents = {name: file_digest(path) for name, path in self.files.items()}
+        self.folders = {f"{self._name(path)}/" for path in self._found.listed}
+        self.named = {*self.files, *self.folders, *(f"${name}" for name in self._found.variables)}
 
-    @cached_property
-    def marks(self) -> dict[str, str]:
-        """Of every file, named or not, and of each environment variable that is named."""
-        # Too short to give a password away.
-        marks = {f"${name}": digest(os.environ[name])[:4] for name in self._found.variables}
-        for path in (*self._found.nearby(), *self._found.files):
-            with contextlib.suppress(OSError):
-                if not _is_our_log(path):
-                    marks[self._name(path)] = size_and_date(path)
+    def record(self) -> "_Record":
+        contents, total = {}, 0
+        for name, path in sorted(self.files.items(), key=lambda item: item[1].stat().st_size):
+            if not BY_PRODUCT.search(name):
+                total += path.stat().st_size
+                contents[name] = (file_digest if total <= _MOST_TO_READ else size_and_date)(path)
+        return _Record(contents, self.marks({*self.named, *map(self._name, self._found.nearby())}))
+
+    def still_holds(self, name: str, contents: str) -> bool:
+        path = self.files[name]
+        return contents == size_and_date(path) or contents == file_digest(path)
+
+    def marks(self, names: Iterable[str]) -> dict[str, str]:
+        """Of those of these files, folders/ and $variables that exist."""
+        marks = {}
+        for name in names:
+            with contextlib.suppress(OSError, KeyError):
+                if name.startswith("$"):
+                    # Too short to give a password away.
+                    marks[name] = digest(os.environ[name[1:]])[:4]
+                elif not _is_our_log(path := Path(self._project, name)):
+                    marks[name] = (listing_digest if name.endswith("/") else size_and_date)(path)
         return marks
 
     def _name(self, path: Path) -> str:
@@ -66,7 +86,7 @@ class _Record:
     # Of the files that it names, less those that changed while runs were going.
     contents: dict[str, str]
     marks: dict[str, str]
-    # The files that runs create or append to.
+    # The files that runs write.
     logs: list[str] = field(default_factory=list)
     # The dtype and value of each parameter, for two early runs that worked. The later is the one
     # to repeat, since the first of a design is often special, as with no forcing.
@@ -74,12 +94,13 @@ class _Record:
     stale: bool = False
 
     def edited(self, now: _Survey) -> list[str]:
-        return [name for name, old in self.contents.items() if now.contents.get(name, old) != old]
+        both = sorted(self.contents.keys() & now.files.keys())
+        return [name for name in both if not now.still_holds(name, self.contents[name])]
 
     def in_doubt(self, now: _Survey) -> list[str]:
-        named = {*now.contents, *(name for name in now.marks if name.startswith("$"))}
-        names = (self.marks.keys() | named) - (self.contents.keys() & now.contents.keys())
-        return sorted(name for name in names if self.marks.get(name) != now.marks.get(name))
+        names = (self.marks.keys() | now.named) - (self.contents.keys() & now.files.keys())
+        marks = now.marks(names)
+        return sorted(name for name in names if self.marks.get(name) != marks.get(name))
 
 
 class Versions:
@@ -114,18 +135,20 @@ class Versions:
             if record.witnesses:
                 logger.info("One run is made again, since %s changed.", listing(causes, 3))
                 witness = record.witnesses[-1].items()
+                before = now.marks(name for name in causes if name in now.files)
                 same = repeats(version, {n: np.array(value, kind) for n, (kind, value) in witness})
                 now = _Survey(clues, self._runs)
+                rewritten = {name for name, _ in before.items() - now.marks(before).items()}
+                record.logs += rewritten - {*record.logs}
             # A run that fails may do so only today, as for want of a licence.
             if same is not None:
-                record.stale, known = not same, {*record.marks, *causes}
-                record.marks = {n: mark for n, mark in now.marks.items() if n in known}
+                record.stale, record.marks = not same, now.marks({*record.marks, *causes})
                 self._save(version, record)
             if same:
                 return version, False
         if causes:
             logger.warning("Earlier runs are not reused, since %s changed.", listing(causes, 3))
-        self._save(version, _Record(now.contents, now.marks))
+        self._save(version, now.record())
         return version, True
 
     def after_runs(self, version: str, clues: Clues, witness: Values | None) -> None:
@@ -137,7 +160,11 @@ class Versions:
             if only_grew(now.files[name], record.contents.pop(name)):
                 record.logs.append(name)
         record.logs += now.files.keys() - {*record.marks, *record.logs}
-        record.marks |= {n: size_and_date(now.files[n]) for n in record.logs if n in now.files}
+        record.marks |= now.marks(record.logs)
+        # Without a folder these may not have been looked at before the runs.
+        if self._runs is not None:
+            folders = {*now.folders, *(name for name in record.marks if name.endswith("/"))}
+            record.marks |= now.marks([*filter(BY_PRODUCT.search, now.files), *folders])
         if witness and len(record.witnesses) < 2:
             record.witnesses.append({n: (v.dtype.name, v.tolist()) for n, v in witness.items()})
         if repr(record) != before:

@@ -14,6 +14,7 @@ import xarray as xr
 
 import mizzle as mz
 from mizzle.models import FunctionSimulator, ProgramSimulator
+from mizzle.models.outside import surroundings, versions
 
 DESIGN = {"a": [0.0, 1.0, 2.0]}
 
@@ -196,3 +197,99 @@ def test_a_copy_of_a_project_keeps_its_runs_and_follows_its_own_files(far, monke
     assert made(make, 2) == 0
     Path("gain.dat").write_text("3")
     assert made(make, 3) == 3
+
+
+@pytest.mark.parametrize("shape", [(), (40,)])
+def test_counts_that_agree_by_chance_lose_no_runs(far, shape):
+    # The stored runs draw 0, and the next two draw one and the same other count.
+    counts = np.random.default_rng(0).poisson(1.0, (9, *shape))
+    counts[:3], counts[3:5] = 0, counts[3] + 1
+    np.save(far / "counts.npy", counts)
+    counter = far / "calls.log"
+
+    def storms(a):
+        with counter.open("a") as calls:
+            print(end=".", file=calls)
+        return np.load(far / "counts.npy")[counter.stat().st_size - 1]
+
+    Path("notes").write_text("first")
+    first = FunctionSimulator(storms, folder="runs").run(DESIGN)
+    Path("notes").write_text("second")
+    xr.testing.assert_identical(FunctionSimulator(storms, folder="runs").run(DESIGN), first)
+
+
+def test_a_noisy_simulator_follows_an_unnamed_file_that_moves_it_far(far):
+    def noisy(a):
+        return np.loadtxt(f"{round(1949.9)}.dat") + np.random.default_rng().normal(size=20)
+
+    for level in (0, 100):
+        Path("1950.dat").write_text(str(level))
+        runs = FunctionSimulator(noisy, folder="runs").run(DESIGN)
+        assert abs(runs["output"].mean() - level) < 2
+
+
+def test_a_new_file_in_a_folder_that_is_read_whole(far):
+    make = script('b=$(cat "$MODEL_DATA"/*.dat | wc -l)')
+    (far / "1.dat").write_text("\n")
+    follows(make, lambda b: (far / f"{b}.dat").write_text("\n"))
+
+
+def test_what_a_study_writes_beside_its_simulator_costs_no_run(far, monkeypatch):
+    make = script("b=2  # See README.md and study.py.")
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(Path("study.py").absolute()))
+
+    def study(text):
+        for name in ("README.md", "study.py", "study.ipynb", "fit.png", "job.log", "slurm-1.out"):
+            Path(name).write_text(text)
+        other = ProgramSimulator("./model", "input.txt", "stdout.log", folder="other")
+        other.run({"a": [len(text)]})
+
+    study("first")
+    assert made(make, 2) == 3
+    study("second")
+    assert made(make, 2) == 0
+
+
+def test_a_docstring_names_nothing(far):
+    def double(a):
+        """The results are in fit.csv and nowhere else."""
+        return 2 * a
+
+    for text, expected in (("first", 3), ("second", 1)):
+        Path("fit.csv").write_text(text)
+        assert made(lambda: FunctionSimulator(double, folder="runs"), 2) == expected
+
+
+def test_a_home_folder_is_not_looked_through(far, monkeypatch):
+    monkeypatch.setenv("HOME", str(far))
+    (far / "diary").write_text("first")
+    follows(script('b=$(cat "$HOME/gain.dat")'), lambda b: (far / "gain.dat").write_text(f"{b}"))
+    assert not any("diary" in path.read_text() for path in Path("runs").glob("*/*.json"))
+
+
+def test_a_crowded_folder_hides_no_other(far, monkeypatch):
+    monkeypatch.setattr(surroundings, "_MOST_NEARBY", 10)
+    for number in range(30):
+        (far / f"{number}.nc").touch()
+    make = script('ls "$MODEL_DATA" > list; b=$(cat "$(dirname "$0")"/*.dat)')
+    follows(make, lambda b: Path("gain.dat").write_text(f"{b}\n"))
+
+
+def test_a_long_list_of_files_is_followed_without_reading_them_all(far, monkeypatch):
+    monkeypatch.setattr(versions, "_MOST_TO_READ", 1000)
+    for number in range(30):
+        (far / f"{number}.dat").write_text(" " * 500)
+    Path("list.txt").write_text("\n".join(str(far / f"{n}.dat") for n in range(30)))
+    read, read_bytes = set(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path) or read_bytes(path))
+    make = script('b=$(cat "$(tail -n 1 "$(dirname "$0")/list.txt")")')
+    follows(make, lambda b: (far / "29.dat").write_text(f"{b}".rjust(600)))
+    assert sum(path.parent == far for path in read) <= 3
+
+
+def test_a_restart_file_that_runs_rewrite_costs_one_run_in_all(far):
+    Path("restart").write_text("earlier")
+    make = script('b=2; echo $$ > "$(dirname "$0")/restart"')
+    assert (made(make, 2), made(make, 2)) == (3, 1)
+    make().run({"a": [5.0]})
+    assert made(make, 2) == 0
