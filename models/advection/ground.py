@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from mizzle.dynamics.grid import Grid
 from mizzle.errors import DataError, listing
-from mizzle.io.projections import to_geographic
+from mizzle.io.projections import is_rotated, to_geographic, with_origin_in_metres
 from mizzle.io.roles import role_of
 from mizzle.io.units import convert
 from mizzle.operators.sphere import EARTH_RADIUS
@@ -61,32 +61,55 @@ def mean_steps(image: xr.DataArray) -> Floats:
             c.variable.set_dims(image.sizes).to_numpy().astype(np.float64) for c in pair
         )
         return np.stack([_mean_step(longitude, latitude, image, axis) for axis in (0, 1)], 1)
-    x, y = np.meshgrid(*(np.linspace(float(c[0]), float(c[-1]), 9) for c in pair))
-    return np.asarray(map_steps(image, x, y).mean((0, 1)))
+    return np.asarray(map_steps(image, *_sample(image)).mean((0, 1)))
+
+
+def _sample(image: xr.DataArray) -> list[Floats]:
+    return list(np.meshgrid(*(np.linspace(float(c[0]), float(c[-1]), 9) for c in positions(image))))
 
 
 def map_steps(image: xr.DataArray, x: Floats, y: Floats) -> Floats:
     """The steps (last two axes) at these values of an image's x and y, under any grid mapping."""
-    mappings = (c.attrs for c in image.coords.values() if "grid_mapping_name" in c.attrs)
-    mapping = next((m for m in mappings if m["grid_mapping_name"] != "latitude_longitude"), None)
+    mapping = _mapping(image)
     steps, units = np.zeros((2, 2)), []
     for row, coordinate in enumerate(positions(image)):
         name = str(coordinate.name)
-        units.append(_metres_a_unit(coordinate, mapping or {}))
+        units.append(_metres_a_unit(coordinate, mapping))
         grid = Grid((), **{name: units[row] * coordinate.to_numpy().astype(np.float64)})
         steps[row, image.dims.index(coordinate.dims[0])] = grid.spacing(name)
     if mapping:
+        mapping = with_origin_in_metres(mapping, units)
         try:
-            return _distortion(mapping, units[0] * x, units[1] * y) @ steps
+            everywhere = (unit * c for unit, c in zip(units, _sample(image), strict=True))
+            if not _turns_about(_distortion(mapping, *everywhere)[..., 0].transpose(2, 0, 1)):
+                return _distortion(mapping, units[0] * x, units[1] * y) @ steps
+            _warn_once("The image surrounds a pole, so u and v are along the map's x and y.")
         except DataError as error:
             _warn_once(f"{error} Without those, x and y are taken to be east and north.")
     return np.broadcast_to(steps, (*x.shape, 2, 2))
+
+
+def _mapping(image: xr.DataArray) -> Mapping[Any, Any]:
+    """The grid mapping that the image names, or else any projection among its coordinates."""
+    named = str(image.attrs.get("grid_mapping") or image.encoding.get("grid_mapping"))
+    labels = sorted(image.coords.values(), key=lambda c: c.name != named)
+    mappings = (c.attrs for c in labels if "grid_mapping_name" in c.attrs)
+    return next((m for m in mappings if m["grid_mapping_name"] != "latitude_longitude"), {})
+
+
+def _turns_about(steps: Floats) -> bool:
+    """Whether these steps east and north (first axis) mostly cancel, as they do round a pole."""
+    return bool(np.hypot(*steps.mean((1, 2))) < 0.5 * np.hypot(*steps).mean())
 
 
 def _metres_a_unit(coordinate: xr.DataArray, mapping: Mapping[Any, Any]) -> float:
     units = str(coordinate.attrs["units"])
     if "perspective_point_height" in mapping and units.lower().startswith("rad"):
         return float(mapping["perspective_point_height"])  # A geostationary satellite's angles.
+    if is_rotated(mapping):
+        raise DataError(
+            "A rotated grid needs its true latitude and longitude, which mz.open_observations adds."
+        )
     if units.lower().startswith("deg"):
         raise DataError(
             f"Coordinate {coordinate.name!r} is in {units!r}. If x and y are longitude and "
@@ -127,5 +150,10 @@ def _mean_step(longitude: Floats, latitude: Floats, image: xr.DataArray, axis: i
             f"The pixels are not evenly spaced along {image.dims[axis]!r}: steps run from "
             f"{min(lengths, default=0):.0f} to {max(lengths, default=0):.0f} m. Cut out a smaller "
             "region, or interpolate to an even grid."
+        )
+    if _turns_about(steps):
+        raise DataError(
+            "The image surrounds a pole, where east and north point every way. Drop its latitude "
+            "and longitude to get the motion along x and y, or cut out a region to one side."
         )
     return np.asarray(steps.mean((1, 2)))

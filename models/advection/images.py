@@ -60,7 +60,12 @@ def standardise(frames: Frames, most_pixels: int) -> tuple[Tensor, int]:
     del known
     images = torch.from_numpy(values).float()
     del values
-    return images.masked_fill_(_fixed_features(images), math.nan), factor
+    images.masked_fill_(_fixed_features(images), math.nan)
+    # Two dry frames are alike, which would pass for a calm.
+    pixels = images.numpy()
+    low, high = np.fmin.reduce(pixels, (1, 2)), np.fmax.reduce(pixels, (1, 2))
+    pixels[np.isclose(low, high, rtol=1e-6, atol=1e-12)] = np.nan
+    return images, factor
 
 
 def _accumulates(values: NDArray[np.float64]) -> bool:
@@ -70,6 +75,10 @@ def _accumulates(values: NDArray[np.float64]) -> bool:
         np.fmin.reduce(change, None) < -1e-3 * np.fmax.reduce(change, None) for change in changes
     ):
         return False
+    rise = values[-1] - values[0]
+    dry_somewhere = np.fmin.reduce(rise, None) < 1e-3 * np.fmax.reduce(rise, None)
+    if not (dry_somewhere or np.nanstd(values[-1]) > 1.2 * np.nanstd(values[0])):
+        return False  # The whole scene rises together, as a temperature does in the morning.
     middle = values[len(values) // 2]
     total, rise = (
         torch.from_numpy(np.nan_to_num(x).ravel()) for x in (middle, values[-1] - middle)

@@ -37,7 +37,7 @@ def on_map(name, frames=4):
 @pytest.mark.parametrize("name", MAPS)
 def test_winds_are_true_east_and_north(name):
     frames = on_map(name)
-    tracked = mz.trace(cloud_advection(frames))["tracked_wind"].value.mean(1)
+    tracked = tracked_wind(frames)
     np.testing.assert_allclose(tracked, WIND, atol=0.15)
     dynamics = CloudAdvection(observations=frames.isel(time=0), inflow=np.nan)
     carried = mz.simulate(dynamics, [0, 900], params=dict(zip("uv", WIND, strict=True)))["cloud"]
@@ -57,6 +57,45 @@ def test_a_satellites_wind_field_is_mapped_and_carried_on():
 def test_a_mapping_that_cannot_be_used_is_left_out_with_a_warning(caplog):
     frames = on_map("mercator")
     frames["crs"].attrs = {"grid_mapping_name": "lambert_conformal_conic"}
-    tracked = mz.trace(cloud_advection(frames))["tracked_wind"].value.mean(1)
+    tracked = tracked_wind(frames)
     np.testing.assert_allclose(tracked, WIND / np.cos(np.radians(55)), rtol=0.02)
     assert "taken to be east and north" in caplog.text
+
+
+def tracked_wind(frames):
+    return mz.trace(cloud_advection(frames))["tracked_wind"].value.mean(1)
+
+
+@pytest.mark.parametrize(("stated", "kilometres"), [(3000.0, 3000), (500_000.0, 500)])
+def test_a_false_easting_on_a_grid_in_kilometres(stated, kilometres):
+    frames = on_map("polar")
+    del frames["crs"].attrs["crs_wkt"]
+    frames["crs"].attrs["false_easting"] = stated
+    for name, origin in (("x", kilometres), ("y", 0)):
+        frames[name] = (name, frames[name].values / 1e3 + origin, {"units": "km"})
+    np.testing.assert_allclose(tracked_wind(frames), WIND, atol=0.15)
+
+
+def test_of_two_mappings_the_one_that_the_variable_names_counts():
+    frames = xr.Dataset({"other": on_map("mercator")["crs"], **on_map("polar").data_vars})
+    frames["rain"].attrs["grid_mapping"] = "crs"
+    np.testing.assert_allclose(tracked_wind(frames), WIND, atol=0.15)
+
+
+def test_round_a_pole_the_motion_is_along_the_map(caplog):
+    frames = on_map("polar")
+    for name in "xy":
+        frames[name] = frames[name].copy(data=frames[name] - frames[name].mean())
+    np.testing.assert_array_equal(tracked_wind(frames), tracked_wind(frames.drop_vars("crs")))
+    assert "surrounds a pole" in caplog.text
+    lon, lat = pyproj.Proj(MAPS["polar"][0])(*np.meshgrid(frames["x"], frames["y"]), inverse=True)
+    with pytest.raises(mz.DataError, match="surrounds a pole"):
+        cloud_advection(frames.assign_coords(lon=(("y", "x"), lon), lat=(("y", "x"), lat)))
+
+
+def test_a_mapping_whose_own_unit_is_the_kilometre():
+    frames = on_map("polar")
+    frames["crs"].attrs = pyproj.CRS(f"{MAPS['polar'][0]} +ellps=WGS84 +units=km").to_cf()
+    for name in "xy":
+        frames[name] = (name, frames[name].values / 1e3, {"units": "km"})
+    np.testing.assert_allclose(tracked_wind(frames), WIND, atol=0.15)
