@@ -5,6 +5,7 @@ Peers import it in their own environments, so it needs only Python 3.10's librar
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import math
 import os
@@ -55,13 +56,17 @@ def timed(function, repeats=1, within=math.inf):
     The memory is the most that the first call added to what the process held.
     """
     # Freed memory that the process still holds would hide what the call needs.
+    gc.collect()
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     # A sandbox may refuse to reset the peak, and the memory is then a lower bound.
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
     held, costs = _own_peak(), []
     while len(costs) < repeats and sum(cost.cpu for cost in costs) < within:
-        result, wall, cpu = None, time.perf_counter(), _cpu_seconds()
+        # A DataTree is freed only by a collection, and fresh memory is slower than memory reused.
+        result = None
+        gc.collect()
+        wall, cpu = time.perf_counter(), _cpu_seconds()
         result = function()
         wall, cpu = time.perf_counter() - wall, _cpu_seconds() - cpu
         costs.append(Cost(wall, cpu, max(0.0, _own_peak() - held)))
