@@ -144,6 +144,7 @@ def peer(name, job, /, *, repeats=1, within=math.inf, limit=3600.0, environment=
 
 def _time(job, inputs, repeats, within):
     prepare = _find(job)
+    gc.freeze()
     function, preparing = timed(lambda: prepare(**inputs))
     result, cost = timed(function, repeats, within)
     return result, astuple(cost), astuple(preparing)
