@@ -27,6 +27,8 @@ from mizzle.program.tracing import Program
 _LARGEST_FOR_SMC = 12
 _LARGEST_COSTLY_FOR_SMC = 32
 _MOST_STATES = 2**16
+# Up to here, twice the particles cost little more.
+_SLIGHT_ROW_BYTES = 2**12
 # SMC's moves at the posterior before HMC takes over.
 _PATIENCE = 100
 _HOW = "A model takes its arguments by functools.partial, and its observations by mz.condition."
@@ -67,7 +69,8 @@ class Auto(Method):
         """The method to run, why, and the one to try if it fails."""
         size = density.size
         count = f"the model has {size:,} unknown{'s' * (size > 1)}"
-        fewest = 4096 if density.executor.cheap else 2048
+        slight = density.executor.cheap and density.executor.cost.row_bytes < _SLIGHT_ROW_BYTES
+        fewest = 4096 if slight else 2048
         particles = min(max(fewest, self.ess // 8), 2**14) if density.batched else 1024
         patience = _PATIENCE + 20 * self.ess // particles
         smc = SMC(ess=self.ess, particles=particles, max_moves=patience, shortcut=True)

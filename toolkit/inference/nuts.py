@@ -113,7 +113,8 @@ class NUTS(GradientChains):
         watch: Callable[[Tensor, Tensor], None] | None = None,
     ) -> Transition:
         draw = backward_end = forward_end = Phase.kick(chains, tuning.metric, generator)
-        step = jittered(tuning.step_size, chains.points, generator)
+        # Every chain would wait for the one with the shortest step.
+        step = jittered(tuning.step_size, chains.points, generator).clamp(0.9 * tuning.step_size)
         log_weight, momentum_sum = torch.zeros_like(draw.log_density), draw.momentum
         never = torch.zeros_like(log_weight, dtype=torch.bool)
         path = _Path(
