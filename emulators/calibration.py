@@ -27,6 +27,7 @@ from mizzle.emulators.warping import evening_bends
 from mizzle.errors import ConvergenceWarning, DataError, listing
 from mizzle.execution.random import Key
 from mizzle.execution.tensors import PLACEMENT, Placement, as_tensor
+from mizzle.program.prediction import reused
 from mizzle.program.primitives import deterministic, sample
 
 SITE = "observations"
@@ -136,17 +137,18 @@ class Calibration:
     @torch.no_grad()
     def _predictions(self, fit: xr.DataTree) -> xr.Dataset:
         """What would be observed at some of the draws. Each cell has its own noise."""
-        rows = self._rows(fit)
-        count = max(1, min(_PREDICTIONS, _MOST_PREDICTED // len(self.observed)))
-        draws = self._named(rows[torch.arange(count, device=rows.device) * len(rows) // count])
+        most = max(1, min(_PREDICTIONS, _MOST_PREDICTED // len(self.observed)))
+        sizes = fit["posterior"].sizes
+        labels, chosen = reused((sizes["chain"], sizes["draw"]), most)
+        rows = self._rows(fit)[chosen]
+        draws, count = self._named(rows), len(rows)
         factors = [draws[name][:, None] for name in self.factors]
         with Placement(device=rows.device).active():
             at_draws = Emulated(self.likelihood, self.emulator.inputs.unit_of(draws), factors)
             mean, variance = (x.reshape(count, -1) for x in (at_draws.mean, at_draws.variance))
         generator = Key(int(fit.attrs["seed"])).child("predictions").generator(rows.device)
         noise = torch.empty_like(mean).normal_(generator=generator)
-        labels = {"chain": [0], "draw": range(count)}
-        frame = frame_of({"chain": 1, "draw": count}, labels)
+        frame = frame_of({dim: len(own) for dim, own in labels.items()}, labels)
         return self._by_output(mean + noise * variance.sqrt(), frame)
 
     def _rows(self, fit: xr.DataTree) -> Tensor:

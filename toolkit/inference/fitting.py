@@ -92,7 +92,7 @@ def infer(
         outcome.problems += [p for review in program.context.reviews.values() for p in review(draw)]
         if predictive:
             outcome.groups |= predictive_groups(
-                program, density, outcome.values, outcome.params, key
+                program, density, outcome.values, outcome.shape, outcome.params, key
             )
     chosen = outcome.method or chosen
     evaluations, failures = density.tally.tolist()

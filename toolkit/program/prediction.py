@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import torch
 import xarray as xr
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mizzle.errors import ModelError, SettingsError, listing
@@ -55,10 +56,9 @@ def predict(
     if draws is not None and fit.attrs.get("point_estimate"):
         posterior = posterior.isel(draw=np.zeros(draws, int)).assign_coords(draw=np.arange(draws))
     elif draws is not None:
-        posterior = posterior.isel(chain=slice(draws))
-        length = posterior.sizes["draw"]
-        each = min(length, draws // posterior.sizes["chain"])
-        posterior = posterior.isel(draw=np.arange(each) * length // each)
+        posterior = posterior.isel(
+            thinned(posterior.sizes["chain"], posterior.sizes["draw"], draws)
+        )
     shape = (posterior.sizes["chain"], posterior.sizes["draw"])
     given = {
         name: _posterior_rows(program, posterior[name], ["chain", "draw"]).flatten(0, 1)
@@ -87,6 +87,24 @@ def predict(
         .assign_attrs(seed=key.seed)
     )
     return result
+
+
+def thinned(chains: int, length: int, most: int) -> dict[str, NDArray[np.intp]]:
+    """The places along `chain` and `draw` of at most so many draws, evenly through each chain."""
+    chains = min(chains, most)
+    each = min(length, most // chains)
+    return {"chain": np.arange(chains), "draw": np.arange(each) * length // each}
+
+
+def reused(shape: tuple[int, int], most: int) -> tuple[dict[str, NDArray[np.intp]], list[int]]:
+    """The labels of the draws that a fit predicts from, and their rows in its posterior.
+
+    The labels are the posterior's own, since xarray pairs draws by them. A lone draw is repeated.
+    """
+    if shape == (1, 1):
+        return thinned(1, most, most), [0] * most
+    labels = thinned(*shape, most)
+    return labels, (shape[1] * labels["chain"][:, None] + labels["draw"]).ravel().tolist()
 
 
 def _from_prior(program: Program, draws: int, key: Key) -> xr.DataTree:

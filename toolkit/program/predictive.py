@@ -13,7 +13,7 @@ from mizzle.execution.batching import Rows
 from mizzle.execution.random import Key
 from mizzle.program.density import Density
 from mizzle.program.layout import repeated
-from mizzle.program.prediction import draw_sites
+from mizzle.program.prediction import draw_sites, reused
 from mizzle.program.results import to_dataset
 from mizzle.program.tracing import Program
 
@@ -28,28 +28,35 @@ logger = logging.getLogger(__name__)
 
 
 def predictive_groups(
-    program: Program, density: Density, posterior: Rows, params: Rows, key: Key
+    program: Program,
+    density: Density,
+    posterior: Rows,
+    shape: tuple[int, int],
+    params: Rows,
+    key: Key,
 ) -> dict[str, xr.Dataset]:
     """`prior` and `posterior_predictive`, where they can be had. `params` is one row of values."""
     latent = {name: posterior[name] for name in program.names("latent")}
     affordable = int(density.tally[0]) // _EVALUATIONS_A_DRAW
     affordable = _PRIOR_DRAWS if density.executor.cheap else affordable
-    groups: dict[str, Rows] = {}
+    groups: dict[str, xr.Dataset] = {}
     try:
         if program.context.costly:
             proper = itertools.takewhile(lambda n: not _is_flat(program, n), density.first_draws)
-            groups["prior"] = {name: density.first_draws[name] for name in proper}
+            groups["prior"] = _one_chain(program, {n: density.first_draws[n] for n in proper})
         else:
-            groups["prior"] = _prior(program, latent, params, affordable, key.child("prior"))
-            groups["posterior_predictive"] = _predictions(program, latent, params, affordable, key)
+            prior = _prior(program, latent, params, affordable, key.child("prior"))
+            groups["prior"] = _one_chain(program, prior)
+            predictions = _predictions(program, latent, shape, params, affordable, key)
+            groups["posterior_predictive"] = predictions
     except Exception as error:
         # A prior draw can reach values that no posterior draw does. That must not lose the fit.
         logger.info("The fit keeps no predictions: %s", error)
-    return {
-        name: to_dataset(program, rows, (1, len(next(iter(rows.values())))))
-        for name, rows in groups.items()
-        if rows
-    }
+    return {name: group for name, group in groups.items() if group}
+
+
+def _one_chain(program: Program, rows: Rows) -> xr.Dataset:
+    return to_dataset(program, rows, (1, max(map(len, rows.values()), default=0)))
 
 
 def _is_flat(program: Program, name: str) -> bool:
@@ -82,11 +89,14 @@ def _prior(program: Program, latent: Rows, params: Rows, affordable: int, key: K
     return {n: v for n, v in rows.items() if torch.equal(v.nan_to_num(), others[n].nan_to_num())}
 
 
-def _predictions(program: Program, latent: Rows, params: Rows, affordable: int, key: Key) -> Rows:
+def _predictions(
+    program: Program, latent: Rows, shape: tuple[int, int], params: Rows, affordable: int, key: Key
+) -> xr.Dataset:
     observed = program.context.observed
     names = [name for name in program.names("observed") if not observed[name].computed]
     if not (count := _count(program, names, min(_PREDICTIONS, affordable))):
-        return {}
-    steps = torch.arange(count, device=program.context.placement.device)
-    given = {name: values[steps * len(values) // count] for name, values in latent.items()}
-    return draw_sites(program, names, given | repeated(params, count), count, key)
+        return xr.Dataset()
+    labels, rows = reused(shape, count)
+    given = {name: values[rows] for name, values in latent.items()} | repeated(params, len(rows))
+    values = draw_sites(program, names, given, len(rows), key)
+    return to_dataset(program, values, tuple(map(len, labels.values()))).assign_coords(labels)

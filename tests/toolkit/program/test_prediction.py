@@ -29,7 +29,7 @@ def test_posterior_prediction_at_the_data_and_at_new_inputs():
     )
     later = mz.predict(functools.partial(one_cloud, elapsed=100.0), fit, seed=1)
     assert moments(later["posterior_predictive"]["position"]) == pytest.approx((340, 90), abs=2)
-    assert fit["posterior_predictive"].sizes["draw"] == 256
+    assert fit["posterior_predictive"]["position"].size == 256
 
 
 def test_posterior_draws_are_matched_to_a_new_model_by_label():

@@ -73,3 +73,14 @@ def test_a_site_that_cannot_be_drawn_costs_only_its_predictions():
 
     result = fit(lambda: mz.sample("y", ScoreOnly(loc=mz.sample("x", dist.Normal(0, 1))), obs=1.0))
     assert "prior" in result.children and "posterior_predictive" not in result.children
+
+
+def test_each_prediction_has_the_labels_of_the_draw_that_made_it():
+    def model():
+        x = mz.sample("x", dist.Normal(0, 1))
+        mz.sample("y", dist.Normal(x, 1e-3), obs=np.nan)
+        mz.sample("z", dist.Normal(x, 1), obs=0.0)
+
+    result = fit(model, "hmc", ess=100)
+    noise = result["posterior_predictive"]["y"] - result["posterior"]["x"]
+    assert noise.shape == (8, 32) and abs(noise).max() < 0.01
