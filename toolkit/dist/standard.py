@@ -27,12 +27,14 @@ def log_scale(distribution: Distribution) -> Tensor:
 
 
 def from_standard(distribution: Distribution, standard: Tensor) -> tuple[Tensor, Tensor]:
-    """The value, and the log density of `standard`."""
-    validity = 0 * log_scale(distribution)
+    """The value, and the log density of `standard`, which is NaN where a parameter is invalid."""
     if isinstance(distribution, MultivariateNormal):
-        offset = torch.einsum("...ij,...j->...i", distribution.scale_tril, standard)
-        return offset + distribution.loc, Normal(0.0, 1.0).score(standard).sum(-1) + validity
+        value = torch.einsum("...ij,...j->...i", distribution.scale_tril, standard)
+        value = value + distribution.loc
+        validity = 0 * (log_scale(distribution) + value.sum(-1)).detach()
+        return value, Normal(0.0, 1.0).score(standard).sum(-1) + validity
     value = torch.addcmul(distribution.loc, distribution.scale, standard)
+    validity = 0 * (log_scale(distribution) + value).detach()
     if isinstance(distribution, LogNormal):
         return value.exp(), Normal(0.0, 1.0).score(standard) + validity
     unit = type(distribution)(**{**distribution.parameters, "loc": 0.0, "scale": 1.0})

@@ -78,6 +78,9 @@ class GradientChains(MarkovChains):
             trial = density.uncentring(loose, key) if loose else density
             again = Start(trial.locate(values), [])
             warm = self._warm_up(trial, again, self.max_warmup, key.child("again"), progress)
+        if trial is not density:
+            # A checkpoint tells equations apart there.
+            density.latest = density.locate(trial.values(warm.chains.points[:4], key))
         return self._draw(trial, warm, len(start.peaks), key, progress)
 
     def _warm_up(

@@ -1,5 +1,6 @@
 """The posterior's highest point, and the Gaussian that matches its curvature there."""
 
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
@@ -15,6 +16,7 @@ from mizzle.execution.random import Key
 from mizzle.inference.approximation import approximate_draws, gaussian_draws, probed
 from mizzle.inference.engine import Method, Outcome
 from mizzle.inference.lbfgs import Descent, descend
+from mizzle.inference.newton import resolution
 from mizzle.inference.search import MAX_NEWTON_SIZE, Peak, best_draws, climb, missed_peaks, weighty
 from mizzle.program.density import Density
 
@@ -28,28 +30,57 @@ class _Optimising(Method):
     max_steps: int = Field(default=200, ge=1)
 
     def peaks(self, density: Density, key: Key, progress: Progress) -> list[Peak]:
-        draws, steps = best_draws(density, key), self.max_steps
         if density.size > MAX_NEWTON_SIZE:
-            draws, steps = self.quasi_newton(density, draws[:1], key, progress).points, 5
-        return climb(density, draws, key, progress, torch.finfo(draws.dtype).eps ** 0.6, steps)
+            return _newton(density, self.quasi_newton(density, key, progress).points, key, progress)
+        return _newton(density, best_draws(density, key), key, progress, self.max_steps)
 
-    def quasi_newton(
-        self, density: Density, start: Tensor, key: Key, progress: Progress
-    ) -> Descent:
-        """For more unknowns than Hessians can serve. It goes on until the digits run out."""
+    def quasi_newton(self, density: Density, key: Key, progress: Progress) -> Descent:
+        """For more unknowns than Hessians can serve. It goes on until the digits run out.
 
-        def cost(points: Tensor) -> tuple[Tensor, Tensor]:
-            log_density, gradient = density.gradient(points)
-            return -log_density[:, None], -gradient
+        Unknowns of very unequal widths slow it or stall it, so it then starts again in their units.
+        """
 
-        state = Descent.begin(cost, start, 0.0, 50 * self.max_steps)
-        return drive(lambda now, _: descend(cost, now), state, key, progress)
+        def search(start: Tensor, units: Tensor, steps: int) -> Descent:
+            def cost(moves: Tensor) -> tuple[Tensor, Tensor]:
+                log_density, gradient = density.gradient(start + units * moves)
+                return -log_density[:, None], -gradient * units
+
+            state = Descent.begin(cost, torch.zeros_like(start), 0.0, steps)
+            state = drive(lambda now, _: descend(cost, now), state, key, progress)
+            return replace(state, points=start + units * state.points, slopes=state.slopes / units)
+
+        start = best_draws(density, key)[:1]
+        found = search(start, torch.ones_like(start), 5 * self.max_steps)
+        if found.arrived and _is_level(found):
+            return found
+        return search(found.points, _widths(density, found.points, key), 45 * self.max_steps)
 
     def unfinished(self) -> str:
         return (
             f"The search was still climbing after `max_steps` = {self.max_steps}. The density may "
             "have no highest point, as when a scale can shrink to zero; use method='hmc' then."
         )
+
+
+def _newton(
+    density: Density, starts: Tensor, key: Key, progress: Progress, steps: int = 5
+) -> list[Peak]:
+    return climb(density, starts, key, progress, torch.finfo(starts.dtype).eps ** 0.6, steps)
+
+
+def _is_level(found: Descent) -> bool:
+    """Whether the slope would leave little to gain even if only the prior curved the density."""
+    return bool(found.slopes.square().sum() < 0.01)
+
+
+def _widths(density: Density, point: Tensor, key: Key) -> Tensor:
+    """Roughly, along each coordinate, from how its slope answers a few random nudges."""
+    generator = key.child("widths").generator(point.device)
+    noise = torch.randn(16, density.size, generator=generator, **density.placement.options)
+    step = resolution(density, point).max().clamp(min=torch.finfo(point.dtype).eps ** 0.45)
+    log_density, slopes = density.uncounted().gradient(torch.cat([point, point + step * noise]))
+    changes = (slopes[1:] - slopes[0])[log_density[1:].isfinite()] / step
+    return changes.square().mean(0).nan_to_num(1.0).clamp(min=1.0) ** -0.25
 
 
 class MAP(_Optimising):
@@ -64,8 +95,13 @@ class MAP(_Optimising):
     def run(self, density: Density, key: Key, progress: Progress) -> Outcome:
         density = density.in_own_units()
         if density.size > MAX_NEWTON_SIZE:
-            found = self.quasi_newton(density, best_draws(density, key)[:1], key, progress)
+            found = self.quasi_newton(density, key, progress)
             point, reached = found.points[0], found.arrived
+            # A search this long has cost a Hessian already, and may have stalled in a thin valley.
+            if density.size < min(found.steps, MAX_LAPLACE_SIZE) and not _is_level(found):
+                peak = _newton(density, found.points, key, progress)[0]
+                promised = (density.gradient(peak.point[None])[1] @ peak.factor).square().sum() / 2
+                point, reached = peak.point, peak.reached and bool(promised < 1)
         else:
             peak = max(self.peaks(density, key, progress), key=lambda peak: peak.log_density)
             point, reached = peak.point, peak.reached

@@ -31,6 +31,8 @@ _FIRST_WINDOW = 15
 # Gradients are cut off at this many natural units.
 _CLIP = 2.0
 _MOMENTUM = 0.5
+# Draws that are scored on all the data, where a minibatch casts doubt on the fit.
+_CONFIRMING_DRAWS = 1000
 
 
 @dataclass(frozen=True)
@@ -131,22 +133,35 @@ class SVI(Method):
                 f"The guide was still moving after {self.max_steps} steps. Raise `max_steps` or "
                 "`particles`."
             )
-        return self._outcome(on_next_batch(state, key), params, state, problems, key)
+        last = on_next_batch(state, key)
+        outcome = self._outcome(last, params, state, problems, self.draws, key)
+        if batches and outcome.problems and not problems:
+            # A minibatch has a posterior of its own, from which a right guide can be far.
+            last.density = density
+            check = self._outcome(last, params, state, [], min(self.draws, _CONFIRMING_DRAWS), key)
+            outcome.problems, outcome.diagnostics = check.problems, check.diagnostics
+        return outcome
 
     def _outcome(
-        self, guide: Guide, params: Params, state: _Ascent, problems: list[str], key: Key
+        self,
+        guide: Guide,
+        params: Params,
+        state: _Ascent,
+        problems: list[str],
+        draws: int,
+        key: Key,
     ) -> Outcome:
         density = guide.density.given(params.rows(state.params, 1))
         draw = partial(guide.draw, state.learned, state.params)
-        outcome = approximate_draws(density, draw, self.draws, key)
+        outcome = approximate_draws(density, draw, draws, key)
         if self.guide == "auto" and isinstance(guide, GaussianGuide) and not self.minibatch:
             own = outcome.diagnostics
-            if better := reweighted(density, guide.gaussian(state.learned), self.draws, key):
+            if better := reweighted(density, guide.gaussian(state.learned), draws, key):
                 better.diagnostics = own | better.diagnostics | {"guide_pareto_k": own["pareto_k"]}
                 outcome = better
         for name in density.layout.shapes if callable(self.guide) else ():
-            draws = outcome.values[name]
-            if (draws.std(0) <= 16 * torch.finfo(draws.dtype).eps * draws.abs().amax(0)).any():
+            found = outcome.values[name]
+            if (found.std(0) <= 16 * torch.finfo(found.dtype).eps * found.abs().amax(0)).any():
                 problems.append(
                     f"The guide has collapsed to a point for {name!r}. Start its params nearer "
                     "the posterior."

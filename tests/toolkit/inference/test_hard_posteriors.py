@@ -208,9 +208,9 @@ def test_auto_takes_the_chains_where_particles_lag_far_behind():
     assert result.attrs["method"] == "hmc" and result.attrs["converged"]
 
 
-def test_many_unknowns_reach_their_peak_without_hessians():
+@pytest.mark.parametrize("errors", [np.geomspace(0.1, 10, 600), np.r_[1e-9, 1e-8, np.ones(598)]])
+def test_many_unknowns_reach_their_peak_without_hessians(errors):
     y = np.random.default_rng(0).normal(size=600)
-    errors = np.geomspace(0.1, 10, 600)
 
     def model():
         mz.sample("y", dist.Normal(mz.sample("x", dist.Normal(0, 1), dims={"i": 600}), errors), y)
@@ -298,3 +298,27 @@ def test_simulation_based_calibration(method):
             [float((posterior[n] < float(truth[n].value)).mean()) for n in ("slope", "scale")]
         )
     assert stats.kstest(ranks, "uniform").pvalue.min() > 0.002
+
+
+def test_an_uncentred_site_rules_out_a_centre_that_is_not_a_number():
+    def model():
+        x, scale = mz.sample("x", dist.Normal(1, 1)), mz.sample("scale", dist.HalfNormal(1))
+        mz.sample("z", dist.Normal(x.sqrt(), scale))
+        mz.sample("y", dist.Normal(x, 0.5), obs=1.0)
+
+    with warnings.catch_warnings(action="ignore"):
+        posterior = mz.infer(model, "hmc", draws=100, seed=0, progress=False)["posterior"]
+    assert posterior["x"].min() > 0 and posterior["z"].notnull().all()
+
+
+def test_a_checkpoint_of_an_uncentred_run_sees_a_change_near_the_posterior(tmp_path):
+    def model(bump):
+        x, scale = mz.sample("x", dist.Normal(0, 1)), mz.sample("scale", dist.HalfNormal(1))
+        z = mz.sample("z", dist.Normal(0, scale))
+        mz.sample("y", dist.Normal(x + 0.01 * z + bump * (x > 5), 0.1), obs=6.0)
+
+    options = {"ess": 100, "seed": 0, "progress": False, "checkpoint": tmp_path / "run.nc"}
+    with warnings.catch_warnings(action="ignore"):
+        mz.infer(lambda: model(0.0), "hmc", **options)
+    with pytest.raises(mz.SettingsError, match="other equations"):
+        mz.infer(lambda: model(0.3), "hmc", **options)

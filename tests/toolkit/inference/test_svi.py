@@ -149,6 +149,20 @@ def test_minibatches_reach_the_whole_datas_posterior(guide):
     assert float(slope.std()) == pytest.approx(deviation, rel=0.05)
 
 
+def test_a_right_guide_is_not_blamed_for_its_minibatch():
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_t(3, (40, 4)), rng.normal(size=40)
+
+    def model():
+        slopes = mz.sample("slopes", dist.Normal(0, 1), dims={"i": 4})
+        mz.sample("y", dist.Normal(mz.data(x, ("time", "i")) @ slopes, 1), obs=y, dims="time")
+
+    result = fit(model, minibatch={"time": 10})
+    exact = np.diag(np.linalg.inv(x.T @ x + np.eye(4))) ** 0.5
+    np.testing.assert_allclose(result["posterior"]["slopes"].std(("chain", "draw")), exact, 0.1)
+    assert result.attrs["converged"] and result.attrs["worth"] > 0.9
+
+
 def test_minibatches_of_dependent_entries_are_refused():
     with pytest.raises(mz.ModelError, match="do not add up"):
         fit(long_record(lambda x: x.cumsum(0))[0], minibatch={"time": 200})
