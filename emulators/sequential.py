@@ -7,6 +7,7 @@ near the observations, an emulator is fitted to them, and it is sampled in the s
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,8 +23,9 @@ from mizzle.emulators.calibration import Calibration
 from mizzle.emulators.designs import latin_points, require_count
 from mizzle.emulators.gaussian_process import GaussianProcess
 from mizzle.emulators.priors import GivenPriors, Priors
-from mizzle.emulators.simulators import joined, make_runs, require_simulator
-from mizzle.emulators.tasks import beside, running
+from mizzle.emulators.repeats import still_gives
+from mizzle.emulators.simulators import Simulation, joined, make_runs, require_simulator
+from mizzle.emulators.tasks import Tasks, beside, running
 from mizzle.emulators.uncertainty import Error
 from mizzle.errors import ConvergenceWarning, SettingsError
 from mizzle.execution.checkpoints import Checkpoint, CheckpointLike
@@ -85,6 +87,7 @@ def calibrate_emulate_sample(
     - `method`, `seed`, `progress`: as for `mz.infer`.
     - `client`: a dask client, whose workers make the runs and fit the emulators.
     - `checkpoint`: a file that keeps each round's runs, and from which the same call resumes.
+      One run is then made again, to see that the simulator has not changed.
     """
     require_simulator(simulator)
     chosen, final = Priors.of(priors), parse_method(method, {})
@@ -98,6 +101,10 @@ def calibrate_emulate_sample(
     def identify() -> dict[str, Any]:
         spread = chosen.table(latin_points(8, len(chosen), Key(0)))
         names = digest(sizes, list(spread), type(simulator).__name__)
+        if isinstance(simulator, Simulation):
+            names = digest(
+                names, np.asarray(simulator.times), simulator.variables, simulator.params
+            )
         return {"settings": names, "priors": spread.to_numpy(np.float64)}
 
     def calibration() -> Calibration:
@@ -131,7 +138,12 @@ def calibrate_emulate_sample(
                 design = pd.DataFrame(values, columns=list(chosen.unknown)).assign(**chosen.fixed)
             tasks.progress.say(f"Round {index + 1} of {rounds}: {size} runs.")
             designs.append(design)
-            results.append(make_runs(simulator, design, quiet, key.child("runs", index)))
+            saved, stream = tasks.journal.next_state(), key.child("runs", index)
+            results.append(make_runs(simulator, design, quiet, stream))
+            if not index and saved and saved.done:
+                repeat = partial(make_runs, simulator, tasks=Tasks(tasks.workers), key=stream)
+                if not still_gives(repeat, design, results[0]):
+                    raise tasks.journal.refusal("outputs from its simulator")
         model = calibration()
         with beside(tasks.journal.checkpoint, "sampling") as own:
             fit = model.infer(final, seed=key.seed, checkpoint=own, progress=progress)

@@ -1,5 +1,7 @@
 """Workers, checkpoints, and torch's default device."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -99,3 +101,24 @@ def test_no_tensor_is_made_on_the_default_device(toy, tmp_path):
         found = work()
     for ours, theirs in zip(found, work(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_stopped_folds_resume_and_other_folds_are_refused(toy, tmp_path, monkeypatch):
+    design, path, note, stops = toy.design(20), tmp_path / "checkpoint.nc", Journal.note, []
+    gp = GaussianProcess().fit(design, toy.numbers(design))
+
+    def stop_after_each_step(journal, state, count):
+        note(journal, state, count)
+        if count:
+            stops.append(state.stage)
+            raise KeyboardInterrupt
+
+    whole, resumed = validate(gp, folds=2), None
+    monkeypatch.setattr(Journal, "note", stop_after_each_step)
+    while resumed is None and len(stops) < 20:
+        with contextlib.suppress(KeyboardInterrupt):
+            resumed = validate(gp, folds=2, checkpoint=path)
+    assert stops.count("outputs") >= 2 and resumed.mean.identical(whole.mean)
+    assert resumed.scores.equals(whole.scores)
+    with pytest.raises(mz.SettingsError, match="other folds"):
+        validate(gp, folds=3, checkpoint=path)

@@ -1,5 +1,7 @@
 """Calibrate, emulate, sample: against direct calibration, and after a killed job."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -18,16 +20,19 @@ SQUARE = {"a": (0, 1), "b": (0, 1)}
 
 
 class Noisy:
-    """A simulator whose runs are never the same twice, and which can be stopped in a round."""
+    """A simulator whose noise differs with each design, and which can be stopped in a round."""
 
-    def __init__(self, stop_at=None):
-        self.made, self.stop_at = 0, stop_at
+    def __init__(self, stop_at=None, bias=0.0):
+        self.made, self.stop_at, self.bias = 0, stop_at, bias
 
     def run(self, design):
-        if self.made == self.stop_at:
-            raise KeyboardInterrupt
-        noise = np.random.default_rng(self.made).normal(0, 0.01, len(design))
-        self.made += len(design)
+        # A round has eight runs, and the checks on resuming have fewer.
+        if len(design) == 8:
+            if self.made == self.stop_at:
+                raise KeyboardInterrupt
+            self.made += 8
+        seed = design.round(9).mul(1e9).to_numpy(int).ravel()
+        noise = np.random.default_rng(seed).normal(self.bias, 0.01, len(design))
         a, b = design["a"].to_numpy(), design["b"].to_numpy()
         return xr.Dataset({"u": ("run", a + b**2 + noise), "kg/m2": ("run", a - b)})
 
@@ -37,7 +42,7 @@ def sampled(simulator, observed=(("u", 0.7), ("kg/m2", 0.1)), **options):
     return calibrate_emulate_sample(simulator, dict(observed), SQUARE, **settings | options)
 
 
-def test_a_stopped_run_resumes_and_makes_no_run_twice(tmp_path):
+def test_a_stopped_run_resumes_and_makes_no_round_twice(tmp_path):
     path, whole, simulator = tmp_path / "checkpoint.nc", sampled(Noisy(), seed=3), Noisy(16)
     with pytest.raises(KeyboardInterrupt):
         sampled(simulator, seed=3, checkpoint=path)
@@ -58,6 +63,19 @@ def test_the_first_round_outlives_a_mistake_in_the_observations(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         sampled(simulator, checkpoint=checkpoint)
     assert simulator.made == 8
+
+
+def exact(power):
+    return FunctionSimulator(lambda a, b: {"u": a + b**power, "kg/m2": a - b})
+
+
+@pytest.mark.parametrize(("make", "old", "new"), [(exact, 2, 2.1), (partial(Noisy, None), 0, 0.5)])
+def test_a_changed_simulator_is_refused(make, old, new, tmp_path):
+    options = {"runs": 8, "rounds": 1, "seed": 0, "checkpoint": tmp_path / "checkpoint.nc"}
+    first = sampled(make(old), **options)
+    with pytest.raises(mz.SettingsError, match="other outputs from its simulator"):
+        sampled(make(new), **options)
+    xr.testing.assert_identical(sampled(make(old), **options).runs, first.runs)
 
 
 @pytest.mark.slow
