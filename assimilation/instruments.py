@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mizzle.assimilation.geometry import Floats, Indices
 from mizzle.assimilation.observed import Observed
-from mizzle.assimilation.surface import Surface, latitude_and_longitude
+from mizzle.assimilation.surface import Surface
 from mizzle.assimilation.system import System
 from mizzle.dynamics.base import State, Variable
 from mizzle.dynamics.grid import Grid
@@ -94,8 +94,8 @@ class Instrument:
             names, field, variable = operator.names, operator, None  # type: ignore[assignment]
 
         found = _known_positions(data, grid, dims if on_grid else grid.sizes)
-        surface = Surface.of(grid) if on_grid and set(dims) - found.keys() else None
-        places = latitude_and_longitude(data) if surface and set(surface.dims) <= set(dims) else []
+        surface = Surface.of(grid) if on_grid else None
+        places = surface.places(data, found) if surface and set(surface.dims) <= set(dims) else []
         if surface and places:
             # Until the cells that hold them are known, these stand for their places on the axes.
             found |= dict(zip(surface.dims, places, strict=True))

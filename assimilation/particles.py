@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mizzle.assimilation.method import MAX_MEMBERS, Method, Problem, Update
 from mizzle.assimilation.noise import standard_normals
+from mizzle.inference.weighting import owners
 from mizzle.kalman import largest
 
 # Weights that rest on fewer particles than this give no usable covariance.
@@ -70,6 +71,5 @@ def _reweighted(problem: Problem, log_weights: Tensor | None) -> Tensor:
 
 
 def _systematic(weights: Tensor, offset: Tensor | float) -> Tensor:
-    count = len(weights)
-    marks = (torch.arange(count, dtype=weights.dtype, device=weights.device) + offset) / count
-    return torch.searchsorted(weights.cumsum(0), marks).clamp(max=count - 1)
+    marks = torch.arange(len(weights), dtype=torch.float64, device=weights.device) + offset
+    return owners(weights, marks / len(weights))

@@ -10,6 +10,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from mizzle.dynamics.grid import Grid
+from mizzle.errors import DataError
 from mizzle.operators.frames import Frame
 from mizzle.operators.sphere import unit_vectors
 from mizzle.operators.stencils import Stencil, combine, geographic, stencil, together
@@ -30,7 +31,10 @@ class Surface:
         # Only now, since it brings in SciPy's trees.
         from mizzle.operators.curvilinear import surface
 
-        found = surface(Frame.of(grid))
+        try:
+            found = surface(Frame.of(grid))
+        except DataError:
+            return None  # A single row of points has no cells.
         return None if found is None else cls(grid, *found)
 
     @cached_property
@@ -48,6 +52,27 @@ class Surface:
             for dim, own in zip(self.dims, np.nan_to_num(positions), strict=True)
         )
         return np.where(np.isnan(np.add(*positions))[:, None], np.nan, self.vectors[rows, columns])
+
+    def places(self, data: xr.DataArray, found: Mapping[str, xr.Variable]) -> list[xr.Variable]:
+        """The latitude and longitude of `data`, unless the positions `found` on our axes agree.
+
+        Another grid may have the same shape or number its points too, and yet lie elsewhere.
+        """
+        if (places := geographic(Frame.of(data))) is None:
+            return []
+        if set(self.dims) <= found.keys():
+            arrays = [a.values.ravel() for a in together(*places, *(found[d] for d in self.dims))]
+            chords = np.linalg.norm(self.nearest(arrays[2:]) - unit_vectors(*arrays[:2]), axis=-1)
+            steps, axes = max(self.steps.values()), [self.grid.coords[d] for d in self.dims]
+            apart = np.degrees(chords) > 0.01 * steps
+            if all(axis.attrs.get("units") for axis in axes):
+                # A position in metres may lie between the points, or beyond them.
+                apart = np.degrees(chords) > steps
+                for axis, own in zip(axes, arrays[2:], strict=True):
+                    apart &= (axis.data.min() <= own) & (own <= axis.data.max())
+            if not apart.any():
+                return []
+        return together(*places)
 
     def stencil(
         self, dims: Sequence[str], places: Sequence[NDArray[Any]], others: Mapping[str, Any]
@@ -71,9 +96,3 @@ class Surface:
         along = dict(zip(own, np.unravel_index(part.indices, self.grid.shape(own)), strict=True))
         indices = np.ravel_multi_index([along.get(dim, 0) for dim in dims], self.grid.shape(dims))
         return Stencil(np.asarray(indices), part.weights, part.inside)
-
-
-def latitude_and_longitude(data: xr.DataArray) -> list[xr.Variable]:
-    """Both with the same dimensions, or neither."""
-    places = geographic(Frame.of(data))
-    return [] if places is None else together(*places)

@@ -147,6 +147,19 @@ def test_a_grid_with_a_latitude_at_each_point_is_interpolated_and_localised(tmp_
     assert moved.data[distance < 220].all() and not moved.data[distance > 380].any()
 
 
+@pytest.mark.parametrize("numbered", [False, True])
+def test_a_swath_of_the_grids_own_shape_is_placed_by_its_latitudes(numbered):
+    members, (j, i) = turned_grid().isel(depth=0, drop=True), np.mgrid[:9, :12]
+    lat, lon = 45 + 0.1 * j, 179.5 + 0.1 * i
+    truth = float(members["t"][:, 0, 0].mean()) + 0.1 * (lat - 40)
+    swath = xr.DataArray(
+        truth, {"lat": (("j", "i"), lat), "lon": (("j", "i"), lon)}, ("j", "i"), "t"
+    )
+    swath = swath.assign_coords(j=range(9), i=range(12)) if numbered else swath
+    counts = da.analyse(members, swath, error=0.3, half_width="150 km")["observations"]
+    assert counts["used"].item() == swath.size and abs(counts["innovation_mean"].item()) < 2e-3
+
+
 def test_a_length_in_km_is_refused_where_points_are_only_counted():
     members = turned_grid().reset_coords(drop=True)
     with pytest.raises(mz.SettingsError, match="no units"):

@@ -10,12 +10,17 @@ from mizzle.dist.continuous import HALF_LOG_2PI
 
 def systematic_resample(weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """`count` indices for each row of `weights`, in random order."""
-    device, totals = weights.device, weights.double().cumsum(1)
-    offset = torch.rand(len(weights), 1, generator=generator, dtype=totals.dtype, device=device)
-    places = (torch.randperm(count, generator=generator, device=device) + offset) / count
-    return torch.searchsorted(totals, places * totals[:, -1:], right=True).clamp(
-        max=weights.shape[1] - 1
-    )
+    device = weights.device
+    offset = torch.rand(len(weights), 1, generator=generator, dtype=torch.float64, device=device)
+    order = torch.randperm(count, generator=generator, device=device)
+    return owners(weights, (order + offset) / count)
+
+
+def owners(weights: Tensor, places: Tensor) -> Tensor:
+    """The entry at each of `places` from 0 to 1, with the weights laid end to end on that span."""
+    totals = weights.double().cumsum(-1)
+    found = torch.searchsorted(totals, places * totals[..., -1:], right=True)
+    return found.clamp(max=weights.shape[-1] - 1)
 
 
 def weight_ess(log_weights: Tensor) -> float:
