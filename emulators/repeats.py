@@ -24,7 +24,7 @@ def still_gives(
     if not runs:
         return True
     runs = runs.astype(float)
-    counts = sum(np.isfinite(a).sum([d for d in a.dims if d != RUN]) for a in runs.values())
+    counts = sum(a.count([d for d in a.dims if d != RUN]) for a in runs.values())
     row = int(np.argmax(np.asarray(counts)))
     again = run(design.iloc[[row]])
     for name, array in runs.items():
