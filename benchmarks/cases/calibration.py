@@ -102,13 +102,13 @@ def trajectory(size, rng):
     return calibrating(partial(mz.trajectory_model, dynamics, **options), data, rng, check, tables)
 
 
-@case("statistics_model", 83, "{} times of 11 sites")
+@case("statistics_model", 9, "181 times of {} sites")
 def statistics(size, rng):
-    truth, dynamics, seed = {"forcing": 9.3}, models.Lorenz96(11), seed_from(rng)
-    run = mz.simulate(dynamics, 0.2 * np.arange(size), params=truth, spin_up=5, seed=seed)
+    truth, dynamics, seed = {"forcing": 9.3}, models.Lorenz96(size), seed_from(rng)
+    run = mz.simulate(dynamics, 0.25 * np.arange(181), params=truth, spin_up=5, seed=seed)
     averages, options = ["x", "x^2"], {"spin_up": 2.0}
     tables = {
-        "model": {"name": "Lorenz96", "options": {"size": 11}},
+        "model": {"name": "Lorenz96", "options": {"size": size}},
         "statistics": {"averages": averages, **options},
     }
     build = partial(mz.statistics_model, dynamics, statistics=averages, **options)

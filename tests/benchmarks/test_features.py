@@ -56,7 +56,7 @@ def test_cases_of_each_area_run_and_are_right():
 
 @pytest.mark.slow
 def test_every_case_and_command_runs_and_is_right():
-    done, rows = run("features.py", "--check", "--seed", "1")
+    done, rows = run("features.py", "--check")
     assert done.returncode == 0, done.stderr
     assert len(rows) > 90 and all(row[2] or row[5] for row in rows)
 
