@@ -18,7 +18,7 @@ from mizzle.execution.tensors import Value, as_tensor
 # The correlation from one interval to the next, and its prior. A dozen frames say little about it,
 # so the prior matters. Its weight at zero keeps intervals tight for a wind that does not drift,
 # and its long tail keeps them honest for one that does.
-PERSISTENCE = {0.0: 0.845, 0.65: 0.03, 0.8: 0.045, 0.9: 0.055, 0.95: 0.025}
+PERSISTENCE = {0.0: 0.75, 0.65: 0.1, 0.8: 0.07, 0.9: 0.06, 0.95: 0.02}
 # The chance that the components of a wind share one persistence.
 _SHARED = 0.9
 # The deviation of the log variability under its prior, and the most points in its quadrature.
