@@ -1,4 +1,5 @@
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -126,3 +127,14 @@ def test_a_users_own_run_file_comes_before_a_shipped_one(folder):
 def test_a_mistake_gives_one_line_and_no_file(line, message, folder):
     result = mizzle(f"simulate {line}")
     assert result.exit_code == 1 and message in result.output and not list(folder.glob("*.nc"))
+
+
+@pytest.mark.parametrize("name", ["Lorenz63", "TwoScaleLorenz96"])
+def test_variables_with_the_names_of_coordinates_start_a_run(name, folder):
+    start = mz.simulate(getattr(mz.models, name)(), [0.0], seed=0).isel(time=0, drop=True)
+    mz.save(start, "start.nc")
+    Path("run.toml").write_text(f"model.name = '{name}'\nsimulation = {{duration=0.1, every=0.1}}")
+    result = mizzle("simulate run.toml --obs start.nc --out run.nc")
+    assert result.exit_code == 0, result.output
+    for variable, values in start.items():
+        np.testing.assert_allclose(mz.load("run.nc")[variable][0], values)

@@ -113,6 +113,8 @@ class Dynamics(abc.ABC):
     def fields_in(self, data: xr.Dataset) -> dict[str, xr.DataArray]:
         """The variables and diagnostics that `data` hold, whatever their letter case."""
         fields, found = self.fields, {}
+        # A reader may take Lorenz's x and z for coordinates.
+        data = data.reset_coords([n for n in fields if n in data.coords and n not in data.dims])
         for name in fields:
             own = find_name(
                 name, [key for key in data.data_vars if key == name or key not in fields]
