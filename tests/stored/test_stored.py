@@ -23,6 +23,7 @@ METHODS = {
     "svi": {"draws": 100},
     "eks": {"members": 8},
     "importance": {"draws": 100},
+    "enumerate": {"draws": 100, "points": 41},
 }
 X = np.linspace(0, 1, 12)[:, None]
 
