@@ -65,11 +65,11 @@ class _Climb:
     # A step that gains less log density than this ends a climb.
     tolerance: float
     max_steps: int
-    steps: int = 0
+    steps: int
     # For each climber, the density's width along each coordinate with the others held.
-    widths: Tensor | None = None
+    widths: Tensor
     # Whether each has stopped at a peak, and not for another reason.
-    reached: Tensor | None = None
+    reached: Tensor
 
     @property
     def done(self) -> bool:
@@ -151,7 +151,6 @@ def _outlying_starts(density: Density, key: Key, count: int) -> Tensor:
 
 
 def _step(density: Density, state: _Climb, _: Key) -> _Climb:
-    assert state.widths is not None and state.reached is not None
     active = torch.nonzero(state.climbing)[:, 0]
     points = state.points[active]
     gradient, curvature = newton.derivatives(density, points, state.widths[active])
@@ -183,7 +182,6 @@ def _step(density: Density, state: _Climb, _: Key) -> _Climb:
 
 def _distinct_peaks(state: _Climb, leaders: int) -> list[Peak]:
     reached = state.reached
-    assert reached is not None
     log_mass = state.log_density + torch.linalg.slogdet(state.factors).logabsdet
     peaks: list[Peak] = []
     left = torch.ones_like(reached)
