@@ -95,7 +95,7 @@ class Executor:
             cheap = guard.operations < _CHEAP_OPERATIONS and guard.total_bytes < _CHEAP_BYTES
             mended = frozenset(guard.mended) if mode == "guarded" else None
             cost = Cost(guard.operations, guard.total_bytes)
-            mode = "plain" if mended == set() else mode
+            mode = "plain" if mended == frozenset() else mode
             return cls(placement, mode, block, gradient_block, None, cheap, cost, mended=mended)
         return executor
 

@@ -231,7 +231,11 @@ def _check_exit(func: Any, tensor: Tensor) -> None:
 
 def users_line(error: BaseException | None = None) -> str:
     """The innermost line of the user's own code: now running, or where `error` was raised."""
-    stack = traceback.walk_tb(error.__traceback__) if error else [*traceback.walk_stack(inspect.currentframe())][::-1]
+    stack = (
+        traceback.walk_tb(error.__traceback__)
+        if error
+        else [*traceback.walk_stack(inspect.currentframe())][::-1]
+    )
     libraries = {sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}
     libraries |= {str(Path(module.__file__ or "").parent) for module in (np, torch, xr)}
     frames_outside = traceback.StackSummary.extract(

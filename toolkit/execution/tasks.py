@@ -50,7 +50,7 @@ class Parcel:
         return unpack(self.array.data, shared, seed)
 
 
-def send(client: Client, payload: bytes) -> "Future[Parcel]":
+def send(client: Client, payload: bytes) -> Any:
     """As a task, which the scheduler can run again. Scattered data die with their worker."""
     return _submit(client, _kept, Parcel(payload))
 

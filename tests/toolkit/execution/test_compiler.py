@@ -7,8 +7,8 @@ import torch
 import mizzle as mz
 from mizzle import dist
 from mizzle.execution import compiler as seam
-from mizzle.execution.compiler import Compiler
 from mizzle.execution.batching import Executor
+from mizzle.execution.compiler import Compiler
 from mizzle.execution.cost import Cost
 from mizzle.execution.graphs import traced
 from mizzle.execution.tensors import Placement

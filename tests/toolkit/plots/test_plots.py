@@ -107,7 +107,11 @@ def test_a_few_series_get_a_panel_each_and_a_map_is_scattered():
     series, field = normal(2, 9), normal(6, 7, seed=1)
     result = tree(
         posterior={},
-        observed_data={"w": (("part", "t"), series), "part": ["u", "v"], "f": (("x", "y"), field.T)},
+        observed_data={
+            "w": (("part", "t"), series),
+            "part": ["u", "v"],
+            "f": (("x", "y"), field.T),
+        },
         posterior_predictive={
             "w": ((*DRAWS, "part", "t"), series + 0.01 * normal(1, 50, 2, 9)),
             "part": ["u", "v"],

@@ -23,7 +23,6 @@ from distributed import Client
 from distributed.utils import get_ip_interface
 
 from mizzle.errors import listing
-from mizzle.execution.signals import stopping_on_sigterm
 from mizzle.execution.clusters.keeper import (
     NODE_PROGRAM,
     Keeper,
@@ -34,6 +33,7 @@ from mizzle.execution.clusters.keeper import (
 from mizzle.execution.clusters.resources import check_memory
 from mizzle.execution.clusters.servers import start_scheduler
 from mizzle.execution.clusters.settings import ClusterError, ClusterSettings
+from mizzle.execution.signals import stopping_on_sigterm
 
 logger = logging.getLogger("mizzle")
 COMMAND_LIMIT = 120.0
