@@ -236,7 +236,7 @@ def test_a_new_file_in_a_folder_that_is_read_whole(far):
 
 def test_what_a_study_writes_beside_its_simulator_costs_no_run(far, monkeypatch):
     make = script("b=2  # See README.md and study.py.")
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(Path("study.py").absolute()))
+    monkeypatch.setitem(vars(sys.modules["__main__"]), "__file__", str(Path("study.py").absolute()))
 
     def study(text):
         for name in ("README.md", "study.py", "study.ipynb", "fit.png", "job.log", "slurm-1.out"):
