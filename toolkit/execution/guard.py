@@ -90,7 +90,7 @@ class Guard(TorchFunctionMode):
     ) -> Any:
         name = getattr(func, "__name__", "")
         if self.only is not None and name not in self.only:
-            return func(*args, **kwargs) if kwargs else func(*args)
+            return func(*args, **(kwargs or {}))
         self._changed = False
         if name == "__get__":
             result = func(*args)

@@ -181,17 +181,16 @@ def _step(density: Density, state: _Climb, _: Key) -> _Climb:
 
 
 def _distinct_peaks(state: _Climb, leaders: int) -> list[Peak]:
-    reached = state.reached
     log_mass = state.log_density + torch.linalg.slogdet(state.factors).logabsdet
     peaks: list[Peak] = []
-    left = torch.ones_like(reached)
+    left = torch.ones_like(state.reached)
     for index in state.log_density.argsort(descending=True).tolist():
-        if left[index] and (reached[index] or not peaks):
+        if left[index] and (state.reached[index] or not peaks):
             point, factor = state.points[index], state.factors[index]
             near = torch.linalg.solve_ex(factor, (state.points - point).T).result.norm(dim=0) < 3
             height, mass = float(state.log_density[index]), float(log_mass[index])
             share = float(near[:leaders].double().mean())
-            ended = bool(reached[index]), bool(state.climbing[index])
+            ended = bool(state.reached[index]), bool(state.climbing[index])
             peaks.append(Peak(point, factor, height, mass, *ended, share))
             left &= ~near
     return sorted(peaks, key=lambda peak: -peak.log_mass)
